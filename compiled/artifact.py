@@ -1,0 +1,63 @@
+"""What a caller asks to have built, and what comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from compiled import messages as m
+from compiled.calls import GivenDevice
+from compiled.options import GivenOptions
+from compiled.records import KernelInfo
+
+Headers = Mapping[str, str | bytes]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One program in a batch. The fields are the arguments of `Client.compile`."""
+
+    source: str | bytes
+    options: GivenOptions = ""
+    backend: str = "opencl"
+    device: GivenDevice = None
+    arch: str | None = None
+    headers: Headers | None = None
+    name: str = ""
+    context: str = ""
+    routine: str = ""
+    precision: str = ""
+    export: bool = True
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A built program for one device."""
+
+    binary: bytes = field(repr=False)
+    log: str
+    origin: str  # compiled | joined | memory | disk | remote
+    digest: str = ""
+    device: str = ""
+    kernels: tuple[KernelInfo, ...] = ()
+    seconds: float = 0.0  # what the compile took, whenever it ran
+    parameters: Mapping[str, int] = field(default_factory=dict)
+    passed_through: str = ""  # why this process had to compile it; empty if the daemon served it
+
+    @classmethod
+    def of(cls, built: m.Built, passed_through: str = "") -> Artifact:
+        return cls(
+            built.binary,
+            built.log.decode(errors="replace"),
+            built.origin,
+            built.digest,
+            built.device,
+            built.kernels,
+            built.seconds,
+            built.parameters,
+            passed_through,
+        )
+
+
+def as_bytes(text: str | bytes) -> bytes:
+    return text.encode(errors="surrogateescape") if isinstance(text, str) else bytes(text)

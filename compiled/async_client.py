@@ -1,0 +1,80 @@
+"""The asyncio client."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from compiled.calls import Ask, Steps, artifacts, caches, programs, service
+from compiled.calls.artifacts import Policy
+from compiled.client import BaseClient
+from compiled.transport.multiplexed import Multiplexer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _method(
+    call: Callable[Concatenate[Policy, P], Steps[T]],
+) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
+    @functools.wraps(call)
+    async def method(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.run(call(self.policy, *args, **kwargs))
+
+    return method
+
+
+class AsyncClient(BaseClient):
+    """`Client`, with each method a coroutine. Concurrent calls share one connection, and to cancel
+    a task cancels its request."""
+
+    @functools.cached_property
+    def _connection(self) -> Multiplexer:
+        return Multiplexer(self.endpoint)
+
+    async def run(self, steps: Steps[T]) -> T:
+        """Carry out a call from `compiled.calls`."""
+        resume: Callable[[Any], Any] = steps.send
+        value: Any = None
+        while True:
+            try:
+                step = resume(value)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            try:
+                if isinstance(step, Ask):
+                    value = await self._connection.ask(*step)
+                else:
+                    value = await asyncio.to_thread(step.function)
+                resume = steps.send
+            except Exception as error:
+                resume, value = steps.throw, error
+
+    async def close(self) -> None:
+        self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    compile = _method(artifacts.compile_one)
+    compile_many = _method(artifacts.compile_many)
+    compile_routine = _method(artifacts.compile_routine)
+    get_or_build = _method(programs.get_or_build)
+    get_or_build_many = _method(programs.get_or_build_many)
+    get_routine = _method(programs.get_routine)
+    has = _method(caches.has)
+    get = _method(caches.get)
+    entries = _method(caches.entries)
+    remove = _method(caches.remove)
+    clear = _method(caches.clear)
+    close_context = _method(caches.close_context)
+    prewarm = _method(service.prewarm)
+    devices = _method(service.devices)
+    stats = _method(service.stats)
+    stop = _method(service.stop)

@@ -1,0 +1,105 @@
+"""The interface of a back end. Each module in `compiled.backends` has one, named BACKEND.
+
+The rules load no driver, and the daemon calls them. `devices` and `compile` do load one: workers
+call them, and so does a client that has to build by itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from compiled.errors import RequestError, unknown
+from compiled.records import Device, KernelInfo, Record
+
+Environment = tuple[bytes, ...]  # sorted NAME=value items
+
+
+class Options(NamedTuple):
+    flags: tuple[bytes, ...]  # in order, without the include folders
+    folders: tuple[bytes, ...]
+    unsupported: tuple[bytes, ...] = ()  # flags that might read or write files
+    debug: bool = False  # the binary will hold file names
+
+
+class Task(NamedTuple):
+    """One compile, in the current working folder."""
+
+    device: Device
+    source: bytes
+    flags: tuple[bytes, ...]
+    folders: tuple[bytes, ...]
+    export: bool = True
+    scratch: Path | None = None  # as given to `prepare`, if this process did call it
+
+
+class Product(Record, frozen=True):
+    binary: bytes
+    log: bytes = b""
+    kernels: tuple[KernelInfo, ...] = ()
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    variables: ClassVar[tuple[bytes, ...]]
+    """How the names of the variables that this back end's drivers read begin."""
+
+    @abstractmethod
+    def parse(self, given: bytes | Sequence[bytes]) -> Options:
+        """Bring options into one spelling, and take out the include folders."""
+
+    def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        """`given`, with what Python callers of this compiler are used to having added."""
+        return given
+
+    @abstractmethod
+    def relevant(self, environment: Environment) -> Environment:
+        """The variables that a worker must share with the client."""
+
+    @abstractmethod
+    def steering(self, device: Device, environment: Environment) -> Environment:
+        """Those relevant variables that can change the output, and so belong in the key."""
+
+    @abstractmethod
+    def source_name(self, device: Device) -> bytes:
+        """What logs call the main source."""
+
+    def watched(self, environment: Environment) -> list[bytes]:
+        """Paths, besides each device's files, whose change can mean another driver."""
+        return [b"/etc/ld.so.cache"]
+
+    @abstractmethod
+    def prepare(self, scratch: Path, library: bytes) -> None:
+        """Before the driver loads: keep its files in `scratch`, and load only `library`, if set."""
+
+    @abstractmethod
+    def devices(self) -> list[Device]: ...
+
+    @abstractmethod
+    def compile(self, task: Task) -> Product:
+        """Raises CompileError with the log if the compiler rejects the task."""
+
+
+@functools.cache
+def names() -> tuple[str, ...]:
+    found = os.listdir(os.path.join(os.path.dirname(__file__), "backends"))
+    modules = (each.removesuffix(".py") for each in found if not each.startswith(("_", ".")))
+    return tuple(sorted(modules, key=lambda name: (name != "opencl", name)))
+
+
+@functools.lru_cache(maxsize=32)
+def get(name: str) -> Backend:
+    if name.lower() not in names():
+        raise RequestError(unknown("back end", name, names()))
+    backend: Backend = importlib.import_module(f"compiled.backends.{name.lower()}").BACKEND
+    return backend
+
+
+@functools.cache
+def all_variables() -> tuple[bytes, ...]:
+    return tuple(dict.fromkeys(prefix for name in names() for prefix in get(name).variables))

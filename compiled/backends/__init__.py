@@ -1,0 +1,1 @@
+"""One module for each compiler. See `compiled.backend` for the interface."""

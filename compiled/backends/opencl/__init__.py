@@ -1,0 +1,73 @@
+"""The OpenCL back end."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from compiled.backend import Backend, Environment, Options, Product, Task
+from compiled.backends.opencl import environment as variables
+from compiled.backends.opencl import options, pocl
+from compiled.options import extend
+from compiled.records import Device
+
+
+class OpenCL(Backend):
+    name = "opencl"
+    variables = variables.PREFIXES
+
+    def parse(self, given: bytes | Sequence[bytes]) -> Options:
+        return options.parse(given if isinstance(given, bytes) else tuple(given))
+
+    def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        return extend(given, _pyopencl_headers())
+
+    def relevant(self, environment: Environment) -> Environment:
+        return variables.relevant(environment)
+
+    def steering(self, device: Device, environment: Environment) -> Environment:
+        return variables.steering(device.platform, environment)
+
+    def source_name(self, device: Device) -> bytes:
+        names = {pocl.PLATFORM: pocl.SOURCE_NAME, "NVIDIA CUDA": b"<kernel>"}
+        return names.get(device.platform, b"input.cl")
+
+    def watched(self, environment: Environment) -> list[bytes]:
+        return super().watched(environment) + variables.icd_files(environment)
+
+    def prepare(self, scratch: Path, library: bytes) -> None:
+        pocl.prepare(scratch)
+        # The daemon is the cache, and a second one in each worker would only grow.
+        os.environ.update(
+            CUDA_CACHE_DISABLE="1", NEO_CACHE_PERSISTENT="0", MESA_SHADER_CACHE_DISABLE="true"
+        )
+        if library:
+            # Other drivers would only add start-up time and take GPU memory.
+            (scratch / "vendors").mkdir()
+            (scratch / "vendors" / "driver.icd").write_bytes(library)
+            os.environ["OCL_ICD_VENDORS"] = str(scratch / "vendors")
+            os.environ.pop("OCL_ICD_FILENAMES", None)
+
+    def devices(self) -> list[Device]:
+        from compiled.backends.opencl import identity
+
+        return [device for device, _ in identity.devices()]
+
+    def compile(self, task: Task) -> Product:
+        from compiled.backends.opencl import driver
+
+        return driver.compile_task(task)
+
+
+@functools.cache
+def _pyopencl_headers() -> tuple[bytes, ...]:
+    spec = importlib.util.find_spec("pyopencl")
+    if spec is None or spec.origin is None:
+        return ()
+    return b"-I", os.fsencode(Path(spec.origin).with_name("cl"))
+
+
+BACKEND = OpenCL()

@@ -1,0 +1,96 @@
+"""Builds with the OpenCL driver in this process."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import cast
+
+import pyopencl as cl
+from pyopencl._cl import _Program  # pyopencl.Program would add options and a disk cache of its own
+
+from compiled.backend import Product, Task
+from compiled.backends.opencl import identity, options, pocl
+from compiled.errors import CompileError, UnservableError
+from compiled.records import Device, KernelInfo
+
+_REJECTED = (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.INVALID_BUILD_OPTIONS)
+_contexts: dict[str, cl.Context] = {}
+
+
+def read_log(program: _Program, device: cl.Device) -> bytes:
+    try:
+        return str(program.get_build_info(device, cl.program_build_info.LOG)).encode()
+    except UnicodeDecodeError as error:
+        return error.object
+    except cl.Error:
+        return b""
+
+
+def build(program: _Program, devices: Sequence[cl.Device], flags: bytes) -> None:
+    """Raises CompileError if the source is at fault, and pyopencl's error otherwise."""
+    try:
+        program._build(flags, list(devices))
+    except cl.Error as error:
+        if error.code not in _REJECTED:
+            raise
+        logs = dict.fromkeys(read_log(program, device) for device in devices)
+        what = "the source" if error.code == _REJECTED[0] else "the options"
+        raise CompileError(
+            f"the compiler of {devices[0].name} rejected {what}",
+            log=b"\n".join(logs).decode(errors="replace"),
+            reason="source" if error.code == _REJECTED[0] else "options",
+        ) from None
+
+
+def _context(wanted: Device) -> cl.Context:
+    """One context serves all twins, since each takes hundreds of MB on a GPU."""
+    key = wanted.kind or repr(wanted)
+    if key not in _contexts:
+        for device, handle in identity.devices():
+            same = (device.index, device.name) == (wanted.index, wanted.name)
+            if same and os.path.samefile(device.library, wanted.library):
+                _contexts[key] = cl.Context([handle])
+                break
+        else:
+            raise UnservableError(f"{wanted.name} is gone", reason="driver-changed")
+    return _contexts[key]
+
+
+def compile_task(task: Task) -> Product:
+    scratch = task.scratch if task.device.platform == pocl.PLATFORM else None
+    try:
+        context = _context(task.device)
+        (device,) = context.devices
+        program = _Program(context, task.source or b"\n")
+        build(program, [device], options.join(task.flags, task.folders))
+        log = read_log(program, device)
+        kernels = _kernels(program)
+        export = functools.partial(_export, program)
+        binary = None
+        if scratch and not task.export and kernels and task.device.type == "cpu":
+            binary = pocl.lean_export(scratch, [kernel.name for kernel in kernels], export)
+        return Product(binary or export(), pocl.tidy_log(log, scratch) if scratch else log, kernels)
+    except CompileError as error:
+        if scratch:
+            error.log = pocl.tidy_log(error.log.encode(), scratch).decode(errors="replace")
+        raise
+    except cl.Error as error:
+        raise UnservableError(f"the driver failed: {error}", reason="driver-error") from None
+    finally:
+        if scratch:
+            pocl.empty_cache(scratch)
+
+
+def _kernels(program: _Program) -> tuple[KernelInfo, ...]:
+    if not program.get_info(cl.program_info.NUM_KERNELS):
+        return ()
+    return tuple(KernelInfo(each.function_name, each.attributes) for each in program.all_kernels())
+
+
+def _export(program: _Program) -> bytes:
+    (binary,) = cast("list[bytes]", program.get_info(cl.program_info.BINARIES))
+    if not binary:
+        raise UnservableError("the driver gives no binary for this program", reason="no-binary")
+    return binary

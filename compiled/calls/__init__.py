@@ -1,0 +1,72 @@
+"""What the clients can do, each written once as a generator of steps.
+
+A call yields `Ask` to talk to the daemon and `Work` for anything slow in this process. `Client`
+carries the steps out by blocking, and `AsyncClient` by awaiting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+
+from compiled import backend, settings
+from compiled import messages as m
+from compiled.errors import ProtocolError
+from compiled.records import DeviceRef
+from compiled.transport.session import OnProgress
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+T = TypeVar("T")
+R = TypeVar("R", bound=m.Reply)
+GivenDevice: TypeAlias = "str | int | cl.Device | None"
+
+
+class Ask(NamedTuple):
+    """Send the requests together. The result is a list of replies, in their order."""
+
+    requests: Sequence[m.Request]
+    may_start: bool = True
+    on_progress: OnProgress | None = None
+
+
+class Work(NamedTuple):
+    """The result is what `function` returns."""
+
+    function: Callable[[], Any]
+
+
+Steps: TypeAlias = Generator[Ask | Work, Any, T]
+
+
+def ask(
+    request: m.Request, kind: type[R], may_start: bool = True, on_progress: OnProgress | None = None
+) -> Steps[R]:
+    (reply,) = yield Ask((request,), may_start, on_progress)
+    return expect(reply, kind)
+
+
+def expect(reply: m.Reply, kind: type[R]) -> R:
+    if isinstance(reply, m.Failure):
+        raise reply.error()
+    if not isinstance(reply, kind):
+        raise ProtocolError(f"expected {kind.__name__}, but the daemon sent {type(reply).__name__}")
+    return reply
+
+
+def work(function: Callable[[], T]) -> Steps[T]:
+    result: T = yield Work(function)
+    return result
+
+
+def environment() -> tuple[bytes, ...]:
+    return settings.variables(backend.all_variables())
+
+
+def device_choice(device: GivenDevice) -> DeviceRef | str | None:
+    if device is None or isinstance(device, str | int):
+        return None if device is None else str(device)
+    from compiled.backends.opencl import identity
+
+    return identity.reference(device)

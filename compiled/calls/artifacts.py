@@ -1,0 +1,155 @@
+"""Calls that give binaries."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from compiled import backend as backends
+from compiled import calls, routines, settings
+from compiled import messages as m
+from compiled.artifact import Artifact, Headers, Spec, as_bytes
+from compiled.calls import Ask, GivenDevice, Steps
+from compiled.errors import CompiledError, CompileError, RequestError, UnavailableError
+from compiled.options import GivenOptions, split
+
+log = logging.getLogger("compiled")
+_DISABLED = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
+
+
+class Policy(NamedTuple):
+    """A client's settings, as its calls need them."""
+
+    fallback: bool = True
+
+
+def send_builds(requests: Sequence[m.Build]) -> Steps[list[m.Reply]]:
+    if settings.disabled():
+        return [_DISABLED] * len(requests)
+    replies: list[m.Reply] = yield Ask(requests)
+    return replies
+
+
+def check_fallback(policy: Policy, failure: m.Failure) -> None:
+    """Raise the failure unless a build in this process may do better."""
+    error = failure.error()
+    if isinstance(error, CompileError | RequestError) or not policy.fallback:
+        raise error
+    log.info("building in this process: %s", failure.message)
+
+
+def header_contents(headers: Headers | None) -> dict[bytes, bytes]:
+    contents = {os.fsencode(name): as_bytes(text) for name, text in (headers or {}).items()}
+    routines.check_header_names(contents)
+    return contents
+
+
+def checked_source(source: object) -> bytes:
+    if not isinstance(source, str | bytes | bytearray | memoryview):
+        raise RequestError(f"the source must be str or bytes, not {type(source).__name__}")
+    return as_bytes(source) if isinstance(source, str) else bytes(source)
+
+
+def _request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
+    compiler = backends.get(spec.backend)
+    return m.Build(
+        source=checked_source(spec.source),
+        options=compiler.implied_options(split(spec.options)),
+        backend=compiler.name,
+        device=calls.device_choice(spec.device),
+        arch=spec.arch,
+        headers=header_contents(spec.headers),
+        name=os.fsencode(spec.name),
+        context=spec.context,
+        routine=spec.routine,
+        precision=spec.precision and routines.precision_name(spec.precision),
+        export=spec.export,
+        environment=environment,
+    )
+
+
+def _artifact(policy: Policy, request: m.Build, reply: m.Reply) -> Steps[Artifact]:
+    if not isinstance(reply, m.Failure):
+        return Artifact.of(calls.expect(reply, m.Built))
+    check_fallback(policy, reply)
+    from compiled import local
+
+    built = yield from calls.work(functools.partial(local.build, request))
+    return Artifact.of(built, passed_through=reply.reason)
+
+
+def compile_one(
+    policy: Policy,
+    source: str | bytes,
+    options: GivenOptions = "",
+    backend: str = "opencl",
+    device: GivenDevice = None,
+    arch: str | None = None,
+    headers: Headers | None = None,
+    *,
+    name: str = "",
+    context: str = "",
+    routine: str = "",
+    precision: str = "",
+    export: bool = True,
+) -> Steps[Artifact]:
+    """Get the binary of `source` for one device, from a cache or by compiling it.
+
+    `headers` maps include names to their text. `name` is what the log calls the source.
+    `context`, `routine` and `precision` label the entry and change nothing in the build.
+    With `export=False`, a PoCL binary leaves code generation to the launch, as a source build does.
+    """
+    labels = name, context, routine, precision
+    spec = Spec(source, options, backend, device, arch, headers, *labels, export)
+    request = _request(spec, calls.environment())
+    (reply,) = yield from send_builds([request])
+    return (yield from _artifact(policy, request, reply))
+
+
+def compile_many(
+    policy: Policy, specs: Iterable[Spec | str | bytes], *, return_errors: bool = False
+) -> Steps[list[Artifact | CompiledError]]:
+    """Build many programs in parallel, and return their artifacts in order.
+
+    The first error is raised when all are done. With `return_errors`, each stands in its place.
+    """
+    environment = calls.environment()
+    requests = [_request(s if isinstance(s, Spec) else Spec(s), environment) for s in specs]
+    order = sorted(range(len(requests)), key=lambda index: -len(requests[index].source or b""))
+    replies = dict(zip(order, (yield from send_builds([requests[i] for i in order])), strict=True))
+    results: list[Artifact | CompiledError] = []
+    for index, request in enumerate(requests):
+        try:
+            results.append((yield from _artifact(policy, request, replies[index])))
+        except CompiledError as error:
+            if not return_errors:
+                raise
+            results.append(error)
+    return results
+
+
+def compile_routine(
+    policy: Policy,
+    routine: str,
+    precision: str = "",
+    device: GivenDevice = None,
+    *,
+    options: GivenOptions = "",
+    parameters: Mapping[str, int] | None = None,
+    context: str = "",
+) -> Steps[Artifact]:
+    """Get the binary of a routine from the daemon's config or the catalogue."""
+    request = m.Build(
+        options=split(options),
+        device=calls.device_choice(device),
+        context=context,
+        routine=routine,
+        precision=precision and routines.precision_name(precision),
+        parameters=dict(parameters or {}),
+        environment=calls.environment(),
+    )
+    (reply,) = yield from send_builds([request])
+    return (yield from _artifact(policy, request, reply))

@@ -1,0 +1,53 @@
+"""Calls about the daemon as a whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from compiled import calls
+from compiled import messages as m
+from compiled.calls import Steps
+from compiled.calls.artifacts import Policy
+from compiled.errors import ConfigError
+from compiled.records import Device, Outcome, Routine
+from compiled.transport.session import OnProgress
+
+
+def stats(_: Policy) -> Steps[dict[str, Any]]:
+    """The daemon's counters. This starts no daemon."""
+    return (yield from calls.ask(m.GetStats(), m.Stats, may_start=False)).values
+
+
+def devices(_: Policy, selector: str = "all") -> Steps[list[Device]]:
+    """The devices that the daemon finds with this process's environment."""
+    request = m.GetDevices(selector, environment=calls.environment())
+    return list((yield from calls.ask(request, m.Devices)).devices)
+
+
+def stop(_: Policy) -> Steps[None]:
+    """Have the daemon finish what clients wait for, and exit. Returns when it has let go."""
+    yield from calls.ask(m.Stop(), m.Done, may_start=False)
+
+
+def prewarm(
+    _: Policy,
+    config: str | os.PathLike[str] | Sequence[Routine] | None = None,
+    *,
+    on_progress: OnProgress | None = None,
+) -> Steps[list[Outcome]]:
+    """Build every routine of a config for every device, and return when all is stored.
+
+    Without `config`, those of the config in force; else the daemon's; else the catalogue.
+    """
+    if config is None or isinstance(config, str | os.PathLike):
+        from compiled.config import load
+
+        routines = load(config).routines
+        if config is not None and not routines:
+            raise ConfigError(f"{os.fspath(config)} has no [[routine]] to prewarm")
+        request = m.Prewarm(routines or None, environment=calls.environment())
+    else:
+        request = m.Prewarm(tuple(config), environment=calls.environment())
+    return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)

@@ -1,0 +1,72 @@
+"""ls and clear."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import click
+
+from compiled.calls.caches import Filters
+from compiled.cli.output import json_option, print_json, print_table
+from compiled.client import Client
+from compiled.units import show_size
+
+
+def _filters(command: Callable[..., Any]) -> Callable[..., Any]:
+    for name, text in (
+        ("context", "Only programs of this context."),
+        ("digest", "Only the binary whose digest begins so."),
+        ("precision", "Only this precision."),
+        ("routine", "Only this routine."),
+        ("device", "Only these devices."),
+        ("cache", "Only this cache: binary or program."),
+    ):
+        command = click.option(f"--{name}", help=text)(command)
+    return command
+
+
+@click.command()
+@_filters
+@json_option
+def ls(as_json: bool, **filters: Unpack[Filters]) -> None:
+    """List cache entries, the most recently used first."""
+    with Client() as client:
+        entries = client.entries(**filters)
+    if as_json:
+        print_json(entries)
+        return
+    print_table(
+        ["digest", "device", "routine", "precision", "context", "state", ">size", ">build", "used"],
+        (
+            (
+                entry.digest[:12],
+                entry.device,
+                ", ".join(entry.routines) or f"({', '.join(entry.kernels[:3])})",
+                entry.precision,
+                entry.context,
+                entry.state,
+                show_size(entry.size),
+                f"{entry.seconds:.2f} s",
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used)),
+            )
+            for entry in entries
+        ),
+    )
+
+
+@click.command()
+@_filters
+@json_option
+def clear(as_json: bool, **filters: Unpack[Filters]) -> None:
+    """Remove cache entries: all, or those that match."""
+    with Client() as client:
+        removed = client.clear(**filters)
+    if as_json:
+        print_json({"removed": removed})
+    else:
+        click.echo(f"removed {removed} {'entry' if removed == 1 else 'entries'}")
+
+
+COMMANDS = ls, clear

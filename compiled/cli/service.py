@@ -1,0 +1,81 @@
+"""serve, stop, stats and devices."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from compiled.cli.output import json_option, print_json, print_table
+from compiled.client import Client
+from compiled.errors import UnavailableError
+from compiled.transport.autostart import daemon_command
+from compiled.units import show_size
+
+
+@click.command()
+@click.option("--config", metavar="FILE", help="The config, instead of the one in force.")
+@click.option("--workers", type=click.IntRange(1), help="How many builds run at once.")
+def serve(config: str | None, workers: int | None) -> None:
+    """Run the daemon in the foreground."""
+    arguments = [f"--config={config}"] * bool(config) + [f"--workers={workers}"] * bool(workers)
+    command = daemon_command(*arguments)
+    os.execv(command[0], command)
+
+
+@click.command()
+@json_option
+def stop(as_json: bool) -> None:
+    """Finish the builds that clients wait for, and stop the daemon."""
+    stopped = True
+    try:
+        with Client() as client:
+            client.stop()
+    except UnavailableError as error:
+        if error.reason != "no-daemon":
+            raise
+        stopped = False
+    if as_json:
+        print_json({"stopped": stopped})
+    else:
+        click.echo("stopped" if stopped else "no daemon is running")
+
+
+@click.command()
+@json_option
+def stats(as_json: bool) -> None:
+    """Show the daemon's counters."""
+    with Client() as client:
+        values = client.stats()
+    if as_json:
+        print_json(values)
+        return
+    rows = []
+    for name, value in values.items():
+        if isinstance(value, dict):
+            rows += [(f"{name}: {key}", count) for key, count in value.items()]
+        elif not isinstance(value, list):
+            rows.append((name, show_size(value) if name.endswith("_bytes") else value))
+    print_table(["counter", ">value"], rows)
+
+
+@click.command()
+@click.argument("selector", default="all")
+@json_option
+def devices(selector: str, as_json: bool) -> None:
+    """List the devices. Those of one kind share their binaries."""
+    with Client() as client:
+        found = client.devices(selector)
+    if as_json:
+        print_json(found)
+        return
+    print_table(
+        ["id", "name", "type", "platform", "driver", "kind", "precisions"],
+        (
+            (d.id, d.name, d.type, d.platform, d.driver_version, d.kind[:8], " ".join(d.precisions))
+            for d in found
+        ),
+    )
+
+
+COMMANDS = serve, stop, stats, devices

@@ -1,0 +1,30 @@
+"""Reads the files that the daemon names, with this process's rights and working folder."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from compiled.records import File
+
+MAX_FILE = 256 << 20
+_ABSENT = (errno.ENOENT, errno.ENOTDIR)
+
+
+def read(path: bytes) -> File | None:
+    try:
+        # Look before opening: to open a pipe or a device can block or have effects.
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            return None  # as for a compiler, which goes on searching
+        if not stat.S_ISREG(status.st_mode):
+            return File(error="not a regular file")
+        if status.st_size > MAX_FILE:
+            return File(error=f"larger than {MAX_FILE >> 20} MiB")
+        with open(path, "rb") as file:
+            return File(file.read(), status.st_dev, status.st_ino)
+    except OSError as error:
+        return None if error.errno in _ABSENT else File(error=error.strerror or "unreadable")
+    except ValueError:
+        return File(error="its name holds a NUL byte")

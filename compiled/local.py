@@ -1,0 +1,86 @@
+"""Builds in the caller's own process what the daemon would have."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from compiled import backend, config, files, routines, selectors
+from compiled import messages as m
+from compiled.errors import RequestError, unknown
+from compiled.records import DeviceRef
+
+
+def resolve(request: m.Build) -> m.Build:
+    """Give a request for a routine its source, from the config in force or the catalogue."""
+    if request.source is not None:
+        return request
+    known = {each.name: each for each in (*config.catalogue(), *config.load().routines)}
+    if request.routine not in known:
+        raise RequestError(unknown("routine", request.routine, known))
+    routine = known[request.routine]
+    assert isinstance(request.options, tuple)
+    expansion = routines.expand(
+        routine,
+        [files.read(path) for path in routine.sources],
+        routines.choose_precision(routine, request.precision),
+        routine.parameters | request.parameters,
+        request.options,
+    )
+    return msgspec.structs.replace(
+        request,
+        backend=routine.backend,
+        source=expansion.source,
+        options=expansion.options,
+        parameters=expansion.parameters,
+    )
+
+
+@contextlib.contextmanager
+def header_folders(headers: Mapping[bytes, bytes]) -> Iterator[tuple[bytes, ...]]:
+    """The include folders, none or one, that hold `headers`."""
+    if not headers:
+        yield ()
+        return
+    with tempfile.TemporaryDirectory(prefix=b"compiled-") as folder:
+        for name, content in headers.items():
+            path = os.path.join(folder, name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(content)
+        yield (folder,)
+
+
+def build(request: m.Build) -> m.Built:
+    request = resolve(request)
+    assert request.source is not None
+    compiler = backend.get(request.backend)
+    devices = [
+        msgspec.structs.replace(device, id=f"{compiler.name}:{number}")
+        for number, device in enumerate(compiler.devices())
+    ]
+    wanted = request.device
+    if isinstance(wanted, DeviceRef):
+        devices = [d for d in devices if (d.library, d.index) == (wanted.library, wanted.index)]
+        wanted = None
+    device = selectors.select(devices, wanted)[0]
+    options = compiler.parse(request.options)
+    started = time.monotonic()
+    with header_folders(request.headers) as folders:
+        task = backend.Task(device, request.source, options.flags, folders + options.folders)
+        product = compiler.compile(task)
+    return m.Built(
+        digest="",
+        origin="compiled",
+        binary=product.binary,
+        log=product.log,
+        kernels=product.kernels,
+        device=device.name,
+        seconds=time.monotonic() - started,
+        parameters=request.parameters,
+    )

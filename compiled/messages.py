@@ -1,0 +1,190 @@
+"""Every message of the protocol. docs/protocol.md says how they follow each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from compiled.errors import CompiledError, error_class
+from compiled.records import (
+    CacheEntry,
+    Device,
+    DeviceRef,
+    File,
+    KernelInfo,
+    Outcome,
+    Query,
+    Routine,
+)
+
+PROTOCOL_VERSION = 1
+HEARTBEAT_SECONDS = 0.5
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
+    """A msgpack map whose "type" is the name of its class in lower case."""
+
+
+# From client to daemon.
+
+
+class Hello(Message, frozen=True):
+    version: int
+
+
+class Request(Message, frozen=True, kw_only=True):
+    environment: tuple[bytes, ...] = ()  # NAME=value for those that drivers read
+
+
+class Build(Request, frozen=True):
+    """Get a program's binary. Without `source`, `routine` names one that the daemon knows."""
+
+    source: bytes | None = None
+    options: bytes | tuple[bytes, ...] = ()  # bytes: as the driver would get them
+    backend: str = "opencl"
+    device: DeviceRef | str | None = None
+    arch: str | None = None
+    headers: dict[bytes, bytes] = {}
+    name: bytes = b""  # what the log calls the source
+    context: str = ""
+    routine: str = ""
+    precision: str = ""
+    parameters: dict[str, int] = {}
+    have: str = ""  # a digest whose binary need not be sent
+    export: bool = False  # on a miss, have the driver generate code for every kernel
+
+
+class Prewarm(Request, frozen=True):
+    routines: tuple[Routine, ...] | None = None  # None: the daemon's own
+
+
+class Report(Request, frozen=True):
+    """The client built by itself. With `digest`: because the driver refused that binary."""
+
+    reason: str
+    digest: str = ""
+
+
+class Get(Request, frozen=True):
+    query: Query
+
+
+class List(Request, frozen=True):
+    query: Query
+    limit: int | None = None
+
+
+class Remove(Request, frozen=True):
+    query: Query
+
+
+class GetStats(Request, frozen=True):
+    pass
+
+
+class GetDevices(Request, frozen=True):
+    selector: str = "all"
+
+
+class Stop(Request, frozen=True):
+    pass
+
+
+class Files(Message, frozen=True):
+    """Answers NeedFiles, in its order. None stands for a file that is absent."""
+
+    serial: int
+    files: tuple[File | None, ...]
+
+
+class Cancel(Message, frozen=True):
+    pass
+
+
+# From daemon to client, while a request is open.
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class NeedFiles(Message, frozen=True):
+    serial: int
+    paths: tuple[bytes, ...]
+
+
+class Progress(Message, frozen=True):
+    done: int
+    total: int
+    outcome: Outcome | None = None
+
+
+# From daemon to client, closing a request.
+
+
+class Reply(Message, frozen=True):
+    pass
+
+
+class Welcome(Reply, frozen=True):
+    version: int
+    product: str
+    pid: int
+    variables: dict[str, tuple[bytes, ...]]  # per back end, how the names to send begin
+
+
+class Built(Reply, frozen=True):
+    digest: str
+    origin: str
+    binary: bytes
+    log: bytes = b""
+    kernels: tuple[KernelInfo, ...] = ()
+    device: str = ""
+    seconds: float = 0.0
+    flags: tuple[bytes, ...] = ()  # the options to load the binary with
+    parameters: dict[str, int] = {}
+    closed: bool = False  # nothing outside the request can change the answer
+
+
+class Prewarmed(Reply, frozen=True):
+    outcomes: tuple[Outcome, ...]
+
+
+class Listing(Reply, frozen=True):
+    entries: tuple[CacheEntry, ...]
+
+
+class Stats(Reply, frozen=True):
+    values: dict[str, Any]
+
+
+class Devices(Reply, frozen=True):
+    devices: tuple[Device, ...]
+
+
+class Done(Reply, frozen=True):
+    count: int = 0
+
+
+class Failure(Reply, frozen=True):
+    code: str
+    message: str
+    reason: str = ""
+    log: str = ""
+
+    @classmethod
+    def of(cls, error: CompiledError) -> Failure:
+        return cls(error.code, _encodable(error.message), error.reason, _encodable(error.log))
+
+    def error(self) -> CompiledError:
+        return error_class(self.code)(self.message, log=self.log, reason=self.reason)
+
+
+def _encodable(text: str) -> str:
+    # A file name that is not UTF-8 leaves surrogates, which msgpack strings cannot hold.
+    return text.encode(errors="backslashreplace").decode()
+
+
+TO_DAEMON: tuple[type[Message], ...] = (Hello, Files, Cancel, *Request.__subclasses__())
+TO_CLIENT: tuple[type[Message], ...] = (Heartbeat, NeedFiles, Progress, *Reply.__subclasses__())

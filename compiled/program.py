@@ -1,0 +1,141 @@
+"""A pyopencl.Program that came from a binary, yet answers as one built from source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import pyopencl as cl
+from pyopencl._cl import _Program
+
+from compiled import messages as m
+from compiled.backends.opencl import driver, options
+from compiled.calls.programs import Inputs
+from compiled.errors import CompiledError
+from compiled.scan import scan
+
+_SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
+
+
+class BuiltProgram(cl.Program):
+    """`origin` and `passed_through` are as on an Artifact. `parameters` are a routine's."""
+
+    def __init__(self, inner: _Program, inputs: Inputs, origin: str) -> None:
+        super().__init__(inner)
+        self.inputs = inputs
+        self.origin = origin
+        self.passed_through = ""
+        self.parameters: Mapping[str, int] = {}
+        self.digests: tuple[str, ...] = ()
+        self.closed = False  # no file or setting outside `inputs` can outdate it
+        self._logs: dict[cl.Device, str] = {}
+        self._attributes: dict[str, str] = {}
+
+    def get_info(self, arg: cl.program_info) -> object:
+        source = self.inputs.wanted.source
+        if arg == cl.program_info.SOURCE and self.digests and source is not None:
+            return source if isinstance(source, str) else source.decode(errors="replace")
+        return super().get_info(arg)
+
+    @property
+    def source(self) -> str:  # type: ignore[override]
+        return str(self.get_info(cl.program_info.SOURCE))
+
+    def get_build_info(self, device: cl.Device, param: cl.program_build_info) -> Any:
+        if param == cl.program_build_info.LOG and device in self._logs:
+            return self._logs[device]
+        return self._get_prg().get_build_info(device, param)
+
+    def build(self, *args: Any, **kwargs: Any) -> Self:
+        raise CompiledError(
+            "this program is built already and is shared through a cache; "
+            "call get_or_build with the other options"
+        )
+
+    def all_kernels(self) -> Sequence[cl.Kernel]:
+        return [self._restored(kernel) for kernel in super().all_kernels()]
+
+    def __getattr__(self, attr: str) -> cl.Kernel:
+        # Callers of a cache fetch the same kernel again by design, so pyopencl's warning is off.
+        self.__dict__.get("_knl_retrieval_count", {}).clear()
+        return self._restored(super().__getattr__(attr))
+
+    def _restored(self, kernel: cl.Kernel) -> cl.Kernel:
+        if not self._attributes or kernel.function_name not in self._attributes:
+            return kernel
+        restored = _Kernel(self, kernel.function_name)
+        restored.attributes = self._attributes[kernel.function_name]
+        return restored
+
+
+class _Kernel(cl.Kernel):
+    """PoCL forgets a kernel's attributes when it loads a binary."""
+
+    attributes = ""
+
+    def get_info(self, param: cl.kernel_info) -> object:  # type: ignore[override]
+        return self.attributes if param == cl.kernel_info.ATTRIBUTES else super().get_info(param)
+
+
+def implied_options(context: cl.Context) -> tuple[bytes, ...]:
+    """What pyopencl adds to each build: its headers' folder, and options from its settings."""
+    added = [*cl._DEFAULT_BUILD_OPTIONS, *cl._DEFAULT_INCLUDE_OPTIONS]
+    added += cl._PLAT_BUILD_OPTIONS.get(context.devices[0].platform.name, [])
+    added += os.environ.get("PYOPENCL_BUILD_OPTIONS", "").split()
+    return tuple(map(os.fsencode, added))
+
+
+def load(
+    context: cl.Context, devices: Sequence[cl.Device], inputs: Inputs, built: Sequence[m.Built]
+) -> BuiltProgram | None:
+    """None if the driver refuses a binary."""
+    try:
+        inner = _Program(context, list(devices), [each.binary for each in built])
+        # With the source's options, or the driver would drop the argument info.
+        inner._build(options.join(built[0].flags), None)
+    except cl.Error:
+        return None
+    program = BuiltProgram(inner, inputs, built[0].origin)
+    program.parameters = built[0].parameters
+    program.digests = tuple(each.digest for each in built)
+    program.closed = all(each.closed for each in built)
+    logs = (each.log.decode(errors="replace") for each in built)
+    program._logs = dict(zip(devices, logs, strict=True))
+    program._attributes = {k.name: k.attributes for k in built[0].kernels if k.attributes}
+    _warn_of(program._logs)
+    return program
+
+
+def build(
+    context: cl.Context, devices: Sequence[cl.Device], inputs: Inputs, request: m.Build, reason: str
+) -> BuiltProgram:
+    """Build from source, with this process's driver."""
+    from compiled import local
+
+    request = local.resolve(request)
+    source = request.source or b"\n"
+    parsed = options.parse(request.options)
+    if source.startswith(_SPIRV):
+        inner = cl._cl._create_program_with_il(context, source)
+    else:
+        inner = _Program(context, source)
+    with local.header_folders(request.headers) as folders:
+        driver.build(inner, devices, options.join(parsed.flags, folders + parsed.folders))
+    program = BuiltProgram(inner, inputs, "compiled")
+    program.passed_through = reason
+    program.parameters = request.parameters
+    program.closed = (
+        inputs.wanted.source is not None
+        and not parsed.unsupported
+        and reason != "environment"
+        and scan(b"\n".join((source, *parsed.flags))).closed
+    )
+    _warn_of({each: driver.read_log(inner, each).decode(errors="replace") for each in devices})
+    return program
+
+
+def _warn_of(logs: Mapping[cl.Device, str]) -> None:
+    said = [f"Build on {d.name} succeeded, but said:\n\n{log}" for d, log in logs.items() if log.strip()]
+    if said:
+        cl.compiler_output("\n".join(said))

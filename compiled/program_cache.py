@@ -1,0 +1,150 @@
+"""The live programs of one context."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from typing import TYPE_CHECKING
+
+import pyopencl as cl
+
+from compiled import client as clients
+from compiled.calls import programs
+from compiled.errors import RequestError
+from compiled.options import GivenOptions, split
+from compiled.program import BuiltProgram
+
+if TYPE_CHECKING:
+    from compiled.client import Client
+
+_KEPT_WITHOUT_OWNER = 2
+_lock = threading.RLock()
+_global: OrderedDict[int, ProgramCache] = OrderedDict()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class ProgramCache:
+    """Programs by name and options. The least recently used go when there are over `capacity`.
+
+    `name` is the context's name for the daemon; cooperating processes may choose the same one.
+    """
+
+    def __init__(
+        self,
+        context: cl.Context,
+        capacity: int = 256,
+        *,
+        name: str = "",
+        client: Client | None = None,
+    ) -> None:
+        if not isinstance(context, cl.Context):
+            raise RequestError(f"expected a pyopencl.Context, not {type(context).__name__}")
+        if capacity < 0:
+            raise RequestError(f"a cache's capacity cannot be {capacity}")
+        # A handle of its own, so that it can tell when the caller has dropped theirs.
+        self.context = cl.Context.from_int_ptr(context.int_ptr)
+        self.name = name or f"{os.getpid()}-{os.urandom(4).hex()}"
+        self.capacity = capacity
+        self._client = client
+        self._programs: OrderedDict[object, cl.Program] = OrderedDict()
+        self._owner = weakref.ref(context)
+
+    @classmethod
+    def for_context(cls, context: cl.Context) -> ProgramCache:
+        """The global cache of `context`, which `compiled.get_or_build` uses too."""
+        with _lock:
+            cache = _global.get(getattr(context, "int_ptr", 0))
+            if cache is None:
+                cache = cls(context)
+                # `queue.context` is a new Python object each time, so a context may well be in
+                # use when its owner is gone. Hence the latest few stay.
+                orphans = [each for each in _global.values() if each._owner() is None]
+                for orphan in orphans[:-_KEPT_WITHOUT_OWNER]:
+                    del _global[orphan.context.int_ptr]
+                _global[context.int_ptr] = cache
+            elif cache._owner() is None:
+                cache._owner = weakref.ref(context)
+            _global.move_to_end(context.int_ptr)
+            return cache
+
+    @property
+    def size(self) -> int:
+        return len(self._programs)
+
+    def __len__(self) -> int:
+        return len(self._programs)
+
+    def get(self, name: str, options: GivenOptions = "") -> cl.Program | None:
+        """What was last inserted or built under this name and options."""
+        return self.lookup((name, split(options)))
+
+    def insert(self, name: str, program: cl.Program, options: GivenOptions = "") -> None:
+        if not isinstance(program, cl.Program):
+            raise RequestError(f"expected a pyopencl.Program, not {type(program).__name__}")
+        self._put((name, split(options)), program)
+
+    def get_or_build(
+        self, name: str, source: str | bytes, options: GivenOptions = ""
+    ) -> cl.Program:
+        """The program under this name and options, built anew if its source or a header changed.
+
+        A program that was inserted is returned as it is, if its source is `source` or unknown.
+        """
+        wanted = programs.wanted_source(source, options, routine=name)
+        key = name, wanted.options
+        held = self.lookup(key)
+        if held is not None and not isinstance(held, BuiltProgram):
+            text = source if isinstance(source, str) else source.decode(errors="replace")
+            if held.source in ("", text):
+                return held
+        client = self._client or clients.default()
+        return client.run(programs.obtain(client.policy, self, {key: wanted}))[key]
+
+    def remove(self, name: str, options: GivenOptions = "") -> bool:
+        with _lock:
+            return self._programs.pop((name, split(options)), None) is not None
+
+    def clear(self) -> None:
+        with _lock:
+            self._programs.clear()
+
+    def close(self) -> None:
+        """Drop the programs, here and in the daemon's program cache, and let the context go."""
+        with _lock:
+            self._programs.clear()
+            if _global.get(self.context.int_ptr) is self:
+                del _global[self.context.int_ptr]
+        (self._client or clients.default()).close_context(self.name)
+
+    def lookup(self, key: object) -> cl.Program | None:
+        with _lock:
+            program = self._programs.get(key)
+            if program is not None:
+                self._programs.move_to_end(key)
+            return program
+
+    def keep(self, key: object, program: BuiltProgram) -> BuiltProgram:
+        """Store `program`, unless another thread has just stored the same one."""
+        with _lock:
+            held = self._programs.get(key)
+            if isinstance(held, BuiltProgram) and (program.digests or program.closed):
+                same = (held.inputs, held.digests) == (program.inputs, program.digests)
+                program = held if same else program
+            self._put(key, program)
+            return program
+
+    def _put(self, key: object, program: cl.Program) -> None:
+        with _lock:
+            self._programs[key] = program
+            self._programs.move_to_end(key)
+            while len(self._programs) > self.capacity:
+                self._programs.popitem(last=False)

@@ -1,0 +1,43 @@
+"""Picks devices by what users write."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Sequence
+
+from compiled.errors import RequestError, unknown
+from compiled.records import Device
+
+_TYPES = ("gpu", "cpu", "accelerator")
+
+
+def matching(devices: Sequence[Device], selector: str) -> list[Device]:
+    """By "all", a type, a number, an id, or a part or glob of the device's or platform's name."""
+    text = selector.strip().lower()
+    if text == "all":
+        return list(devices)
+    if text in _TYPES:
+        return [device for device in devices if device.type == text]
+    if text.isdigit():
+        return [device for device in devices if device.id.endswith(f":{text}")]
+    exact = [d for d in devices if text in (d.id, d.backend, d.name.lower())]
+    return exact or [
+        device
+        for device in devices
+        for names in [(device.name, device.platform, device.platform_version, device.vendor)]
+        if any(text in name.lower() or fnmatch.fnmatchcase(name.lower(), text) for name in names)
+    ]
+
+
+def select(devices: Sequence[Device], selector: str | None) -> list[Device]:
+    """As `matching`, but to find none is an error. No selector matches all."""
+    if not devices:
+        raise RequestError(
+            "no device was found; install an OpenCL driver, or the `pocl` extra for the CPU",
+            reason="no-device",
+        )
+    found = matching(devices, selector or "all")
+    if not found:
+        names = [name for device in devices for name in (device.name, device.id, device.type)]
+        raise RequestError(unknown("device", selector or "", names), reason="no-device")
+    return found

@@ -1,0 +1,116 @@
+"""Blocking connections: one for each thread that is in a call, and none shared with a fork."""
+
+from __future__ import annotations
+
+import functools
+import os
+import select
+import socket
+import weakref
+from collections.abc import Sequence
+
+from compiled import messages as m
+from compiled.errors import CompiledError, UnavailableError
+from compiled.transport.endpoint import SILENCE_SECONDS, Endpoint
+from compiled.transport.session import Call, OnProgress, Session
+
+_RECEIVE = 1 << 18
+_connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    for connection in list(_connections):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+class _Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        self.session = Session()
+        self._socket = sock
+        self._poller = select.poll()
+        self._poller.register(sock, select.POLLIN)
+        self.close = weakref.finalize(self, sock.close)
+        _connections.add(self)
+
+    def run(self) -> None:
+        """Exchange bytes until every call has its reply."""
+        session, sock = self.session, self._socket
+        while session.busy:
+            if session.outgoing:
+                try:
+                    del session.outgoing[: sock.send(session.outgoing, socket.MSG_NOSIGNAL)]
+                except BlockingIOError:
+                    pass
+                except ConnectionError:
+                    session.outgoing.clear()  # its last words may say why it hung up
+            self._poller.modify(sock, select.POLLIN | (select.POLLOUT if session.outgoing else 0))
+            ready = self._poller.poll(SILENCE_SECONDS * 1000)
+            if not ready:
+                raise TimeoutError
+            if ready[0][1] != select.POLLOUT:
+                data = sock.recv(_RECEIVE)
+                if not data:
+                    raise ConnectionResetError
+                session.receive(data)
+
+
+class Pool:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._idle: list[_Connection] = []  # pop and append are atomic, so a fork holds no lock
+
+    def ask(
+        self, requests: Sequence[m.Request], may_start: bool, on_progress: OnProgress | None
+    ) -> list[m.Reply]:
+        """One reply for each request: a Failure if the daemon gave none."""
+        replies: dict[int, m.Reply] = {}
+        calls = [
+            Call(request, functools.partial(replies.__setitem__, index), on_progress)
+            for index, request in enumerate(requests)
+        ]
+        error: CompiledError = UnavailableError("the daemon closed the connection")
+        # A daemon can exit, or be killed, at any moment. The next one gets a try.
+        for fresh in (False, True):
+            connection = None
+            try:
+                connection = self._take(may_start, fresh)
+                for call in calls:
+                    connection.session.start(call)
+                connection.run()
+            except BaseException as trouble:
+                if connection:
+                    connection.close()
+                    calls = connection.session.abandon()
+                if isinstance(trouble, ConnectionError):
+                    continue
+                if isinstance(trouble, TimeoutError):
+                    error = self._endpoint.silent()
+                elif isinstance(trouble, CompiledError):
+                    error = UnavailableError(trouble.message, reason=trouble.reason)
+                else:
+                    raise
+            else:
+                self._idle.append(connection)
+            break
+        return [replies.get(index) or m.Failure.of(error) for index in range(len(requests))]
+
+    def _take(self, may_start: bool, fresh: bool) -> _Connection:
+        if fresh:
+            self.close()
+        while connection := self._pop():
+            if connection.close.alive:
+                return connection
+        return _Connection(self._endpoint.connect(may_start))
+
+    def _pop(self) -> _Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def close(self) -> None:
+        while connection := self._pop():
+            connection.close()
