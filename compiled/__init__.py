@@ -50,7 +50,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'compiled' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"compiled.{_MODULES[name]}"), name)
+        value = globals()[name] = getattr(
+            importlib.import_module(f"compiled.{_MODULES[name]}"), name
+        )
         return value
 
     def __dir__() -> list[str]:

@@ -69,6 +69,10 @@ class Backend(ABC):
     def source_name(self, device: Device) -> bytes:
         """What logs call the main source."""
 
+    def loading(self, library: bytes, environment: Environment) -> Environment:
+        """`environment`, changed so that it loads the driver `library`."""
+        return environment
+
     def watched(self, environment: Environment) -> list[bytes]:
         """Paths, besides each device's files, whose change can mean another driver."""
         return [b"/etc/ld.so.cache"]

@@ -38,6 +38,9 @@ class Limits(Table, frozen=True):
     worker_growth: Size = Size(1 << 30)
     worker_idle: Seconds = Seconds(60)
     drain_time: Seconds = Seconds(30)
+    frame_size: Size = Size(256 << 20)
+    header_count: Count = 4096
+    header_size: Size = Size(128 << 20)
 
 
 class RoutineTable(Table, frozen=True):

@@ -74,7 +74,7 @@ class _Kernel(cl.Kernel):
 
     attributes = ""
 
-    def get_info(self, param: cl.kernel_info) -> object:  # type: ignore[override]
+    def get_info(self, param: cl.kernel_info) -> object:
         return self.attributes if param == cl.kernel_info.ATTRIBUTES else super().get_info(param)
 
 
@@ -136,6 +136,8 @@ def build(
 
 
 def _warn_of(logs: Mapping[cl.Device, str]) -> None:
-    said = [f"Build on {d.name} succeeded, but said:\n\n{log}" for d, log in logs.items() if log.strip()]
+    said = [
+        f"Build on {d.name} succeeded, but said:\n\n{log}" for d, log in logs.items() if log.strip()
+    ]
     if said:
         cl.compiler_output("\n".join(said))

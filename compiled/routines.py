@@ -12,7 +12,13 @@ from compiled.errors import RequestError, unknown
 from compiled.records import File, Routine
 from compiled.scan import BOM
 
-PRECISIONS = {"half": 16, "single": 32, "double": 64, "complex-single": 3232, "complex-double": 6464}
+PRECISIONS = {
+    "half": 16,
+    "single": 32,
+    "double": 64,
+    "complex-single": 3232,
+    "complex-double": 6464,
+}
 _DEFINE = re.compile(rb"(?:^| )-D ?(\w+)(?:=(-?[0-9]{1,18})(?= |$))?")
 
 

@@ -85,7 +85,9 @@ def scan(text: bytes) -> Scan:
         name = _HAS_NAME.match(code, match.end())
         line = code.rfind(b"\n", 0, match.start()) + 1
         if match[2] != b"include" or not name or not _CONDITION.match(code, line):
-            return _blocked("computed-include", f"has a {match[0].decode()} that cannot be followed")
+            return _blocked(
+                "computed-include", f"has a {match[0].decode()} that cannot be followed"
+            )
         found[_include(name[1], name[2], tested=True)] = None
     # Compilers differ on where a literal, a comment or a line ends. So whatever looks like an
     # include counts, even where the reading above took it for a comment.

@@ -29,6 +29,11 @@ def matching(devices: Sequence[Device], selector: str) -> list[Device]:
     ]
 
 
+def is_general(selector: str) -> bool:
+    """Whether it describes devices, and does not name one."""
+    return selector.strip().lower() in _TYPES or any(c in selector for c in "*?[")
+
+
 def select(devices: Sequence[Device], selector: str | None) -> list[Device]:
     """As `matching`, but to find none is an error. No selector matches all."""
     if not devices:

@@ -100,9 +100,7 @@ def _devices(cache: ProgramCache, wanted: Wanted) -> tuple[cl.Device, ...]:
     return wanted.devices or devices
 
 
-def _requests(
-    cache: ProgramCache, inputs: Inputs, held: BuiltProgram | None
-) -> list[m.Build]:
+def _requests(cache: ProgramCache, inputs: Inputs, held: BuiltProgram | None) -> list[m.Build]:
     wanted, implied, environment = inputs
     source = None if wanted.source is None else checked_source(wanted.source)
     devices = _devices(cache, wanted)
@@ -172,7 +170,7 @@ def get_or_build(
     devices: Sequence[cl.Device] | None = None,
     headers: Headers | None = None,
 ) -> Steps[BuiltProgram]:
-    """What `pyopencl.Program(context, source).build(options, devices)` gives, compiled only once."""
+    """What `pyopencl.Program(context, source).build(options, devices)` gives, compiled once."""
     wanted = wanted_source(source, options, devices, headers)
     return (yield from _obtain_in_context(policy, context, [wanted]))[0]
 

@@ -118,7 +118,9 @@ def prewarm(config: str | None, catalogue: bool, as_json: bool) -> None:
         print_json(totals | {"seconds": round(seconds, 3), "outcomes": outcomes})
     else:
         print_summary(outcomes)
-        click.echo(", ".join(f"{n} {status}" for status, n in totals.items()) + f" in {seconds:.1f} s")
+        click.echo(
+            ", ".join(f"{n} {status}" for status, n in totals.items()) + f" in {seconds:.1f} s"
+        )
     sys.exit(totals["failed"] > 0)
 
 
@@ -141,7 +143,9 @@ def _progress_bar() -> Iterator[OnProgress | None]:
 
         def update(news: m.Progress) -> None:
             latest = news.outcome and f"{news.outcome.routine} {news.outcome.precision}"
-            bar.update(task, completed=news.done, total=news.total, description=one_line(latest or ""))
+            bar.update(
+                task, completed=news.done, total=news.total, description=one_line(latest or "")
+            )
 
         yield update
 

@@ -34,7 +34,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in columns:
-        table.add_column(name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold")
+        table.add_column(
+            name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(one_line(str(cell))) for cell in row))
     console = Console()

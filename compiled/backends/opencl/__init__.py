@@ -35,6 +35,10 @@ class OpenCL(Backend):
         names = {pocl.PLATFORM: pocl.SOURCE_NAME, "NVIDIA CUDA": b"<kernel>"}
         return names.get(device.platform, b"input.cl")
 
+    def loading(self, library: bytes, environment: Environment) -> Environment:
+        others = (item for item in environment if not item.startswith(b"OCL_ICD_"))
+        return (*others, b"OCL_ICD_VENDORS=" + library)
+
     def watched(self, environment: Environment) -> list[bytes]:
         return super().watched(environment) + variables.icd_files(environment)
 

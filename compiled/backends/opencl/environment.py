@@ -53,7 +53,9 @@ def relevant(environment: Environment) -> Environment:
 def steering(platform: str, environment: Environment) -> Environment:
     prefixes = next((each for word, each in _STEERING.items() if word in platform), _ALL_STEERING)
     result = tuple(
-        item for item in environment if item.startswith(prefixes) and not item.startswith(_SELECTING)
+        item
+        for item in environment
+        if item.startswith(prefixes) and not item.startswith(_SELECTING)
     )
     for item in result:
         if item.startswith(_EXTRA_OPTIONS):

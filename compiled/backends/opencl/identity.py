@@ -97,7 +97,9 @@ def _describe(device: cl.Device, index: int, twins_before: int) -> Device:
             files += libraries.mapped(name)
     architecture, slot = "", str(twins_before)
     if "cl_nv_device_attribute_query" in extensions:
-        architecture = f"SM{device.compute_capability_major_nv}.{device.compute_capability_minor_nv}"
+        architecture = (
+            f"SM{device.compute_capability_major_nv}.{device.compute_capability_minor_nv}"
+        )
         # The order of GPUs depends on the environment; their place on the bus does not.
         place = [_ask(device, f"pci_{part}_id_nv") for part in ("domain", "bus", "slot")]
         slot = "pci-" + "-".join(map(str, place))

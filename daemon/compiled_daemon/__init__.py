@@ -1,0 +1,1 @@
+"""The daemon. docs/architecture.md follows a request through these folders."""

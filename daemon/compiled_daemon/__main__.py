@@ -1,0 +1,36 @@
+"""The daemon's program. `compiled serve` and auto-starting clients run it."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import os
+import sys
+
+from compiled import config as configs
+from compiled.errors import CompiledError
+from compiled.text import printable
+from compiled_daemon import logs
+from compiled_daemon.server.lifecycle import Arguments, serve
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="compiled serve")
+    parser.add_argument("--config")
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--on-demand", action="store_true", help="detach, and exit when idle")
+    given = parser.parse_args()
+    if given.on_demand and os.fork():
+        os._exit(0)
+    logs.set_up()
+    try:
+        config = configs.load(given.config)
+        asyncio.run(serve(config, Arguments(given.workers, given.on_demand)))
+    except (CompiledError, OSError) as error:
+        print(f"compiled: {printable(str(error))}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,213 @@
+"""The binary cache: an LRU in memory over a size-bounded store on disk."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from cachetools import LRUCache
+
+from compiled.config import Cache
+from compiled_daemon.caches import entry as entries
+from compiled_daemon.caches.disk import Disk, Stored
+from compiled_daemon.caches.entry import DamagedError, Entry, Label, Meta
+from compiled_daemon.counters import Counters
+from compiled_daemon.logs import log
+from compiled_daemon.tasks import Tasks
+
+_TOUCH_SECONDS = 10
+_MAX_LABELS = 256
+_LOW_WATER = 0.9  # of the limit, so that a full store is not scanned for each new entry
+
+
+class Binaries:
+    def __init__(self, folder: Path, config: Cache, counters: Counters) -> None:
+        self.disk = Disk(folder)
+        self.disk_bytes = 0
+        self.disk_entries = 0
+        self._counters = counters
+        self._gone: LRUCache[str, str] = LRUCache(4096)
+        self._refusals: LRUCache[str, int] = LRUCache(1024)
+        self._uses: dict[str, float] = {}
+        self._tasks = Tasks()
+        self._trimming = asyncio.Lock()
+        self._writing = asyncio.Lock()
+        self._store_failed = False
+        self.configure(config)
+
+    def configure(self, config: Cache) -> None:
+        self._config = config
+        self.memory: LRUCache[str, Entry] = LRUCache(config.memory_size, lambda e: e.size)
+        self._tasks.start(self._trim())
+
+    def in_memory(self, digest: str) -> Entry | None:
+        return self.memory.get(digest)
+
+    async def from_disk(self, digest: str) -> Entry | None:
+        data = await self.disk.read(digest)
+        if data is None:
+            return None
+        try:
+            entry = entries.decode(data, digest)
+        except DamagedError as error:
+            log.warning("dropping the entry %s: %s", digest[:12], error)
+            await self.remove([digest], "damaged")
+            return None
+        self._remember(entry)
+        return entry
+
+    async def get(self, digest: str) -> tuple[Entry | None, str]:
+        if entry := self.in_memory(digest):
+            return entry, "memory"
+        return await self.from_disk(digest), "disk"
+
+    def _remember(self, entry: Entry) -> None:
+        if entry.size <= self.memory.maxsize:
+            self.memory[entry.meta.digest] = entry
+
+    async def add(self, entry: Entry) -> None:
+        if await self.store(entry):
+            self._counters.stores += 1
+        self._remember(entry)
+
+    async def store(self, entry: Entry) -> bool:
+        """Write to disk, and say whether that worked. A build succeeds either way."""
+        digest, data = entry.meta.digest, entries.encode(entry)
+        if len(data) > self._config.max_size:
+            return False
+        before = self.disk.size_of(digest)
+        try:
+            try:
+                await self.disk.write(digest, data)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                await self.make_room()
+                await self.disk.write(digest, data)
+        except OSError as error:
+            self._counters.store_errors += 1
+            if not self._store_failed:
+                log.warning("cannot store in %s: %s", self.disk.folder, error.strerror)
+            self._store_failed = True
+            return False
+        self._store_failed = False
+        self.disk_bytes += len(data) - (before or 0)
+        self.disk_entries += before is None
+        if self.disk_bytes > self._config.max_size and not self._trimming.locked():
+            await self._trim()
+        return True
+
+    def used(self, entry: Entry, label: Label) -> None:
+        if not self._uses:
+            loop = asyncio.get_running_loop()
+            loop.call_later(_TOUCH_SECONDS, lambda: self._tasks.start(self.flush()))
+        self._uses[entry.meta.digest] = time.time()
+        if label not in entry.meta.labels:
+            entry = self.in_memory(entry.meta.digest) or entry
+            if label not in entry.meta.labels and len(entry.meta.labels) < _MAX_LABELS:
+                entry = entry.with_labels((*entry.meta.labels, label))
+                self._remember(entry)
+                self._tasks.start(self._rewrite(entry))
+
+    async def _rewrite(self, entry: Entry) -> None:
+        async with self._writing:  # in order, and never after a removal
+            if self.disk.size_of(entry.meta.digest) is not None:
+                await self.store(entry)
+
+    async def flush(self) -> None:
+        """Put the latest uses and labels on disk."""
+        async with self._writing:
+            uses, self._uses = self._uses, {}
+            await asyncio.to_thread(self.disk.touch, uses.items())
+
+    async def find(self, prefix: str, wanted: Callable[[Meta], bool]) -> list[tuple[Stored, Meta]]:
+        """The entries that match, the most recently used first."""
+        await self.flush()
+        held = (
+            {d: e for d, e in self.memory.items() if d.startswith(prefix)}
+            if len(prefix) < 64
+            else {}
+        )
+        if len(prefix) == 64 and (entry := self.in_memory(prefix)):
+            held = {prefix: entry}
+
+        def look() -> list[tuple[Stored, Meta]]:
+            found = {d: (Stored(time.time(), e.size, d), e.meta) for d, e in held.items()}
+            for stored in self.disk.scan(prefix):
+                known = held.get(stored.digest)
+                if meta := (known.meta if known else self.disk.meta(stored.digest)):
+                    found[stored.digest] = stored, meta
+            matching = (each for each in found.values() if wanted(each[1]))
+            return sorted(matching, key=lambda each: each[0], reverse=True)
+
+        return await asyncio.to_thread(look)
+
+    async def remove(self, digests: Iterable[str], reason: str) -> None:
+        async with self._writing:
+            await self._remove(list(digests), reason)
+
+    async def _remove(self, digests: list[str], reason: str) -> None:
+        for size in await asyncio.to_thread(lambda: list(map(self.disk.remove, digests))):
+            self.disk_bytes = max(0, self.disk_bytes - (size or 0))
+            self.disk_entries = max(0, self.disk_entries - (size is not None))
+        for digest in digests:
+            self.memory.pop(digest, None)
+            self._gone[digest] = reason
+
+    async def clear(self) -> int:
+        """Remove everything, also what is too damaged to be listed."""
+        stored = await asyncio.to_thread(lambda: [each.digest for each in self.disk.scan()])
+        digests = {*stored, *self.memory}
+        await self.remove(digests, "removed")
+        self._refusals.clear()
+        return len(digests)
+
+    async def refuse(self, digest: str) -> None:
+        """A driver would not load this binary. It gets one more build."""
+        if self.in_memory(digest) or self.disk.size_of(digest) is not None:
+            self.memory.pop(digest, None)
+            self._refusals[digest] = self._refusals.get(digest, 0) + 1
+            await self.remove([digest], "refused")
+
+    def refused_twice(self, digest: str) -> bool:
+        return self._refusals.get(digest, 0) >= 2
+
+    def why_absent(self, digest: str) -> str:
+        return self._gone.pop(digest, "new")
+
+    async def make_room(self) -> None:
+        """The disk is full: give up the older half."""
+        await self._trim(share=0.5)
+
+    async def _trim(self, share: float = 1.0) -> None:
+        """Count what is on disk, and evict the least recently used if that is too much."""
+        async with self._trimming:
+            uses = dict(self._uses)
+            self.disk_bytes, self.disk_entries, victims = await asyncio.to_thread(
+                self._survey, uses, share
+            )
+            await self._remove(victims, "evicted")
+            self._counters.evictions += len(victims)
+
+    def _survey(self, uses: dict[str, float], share: float) -> tuple[int, int, list[str]]:
+        total = count = 0
+        for each in self.disk.scan():
+            total, count = total + each.size, count + 1
+        limit = min(self._config.max_size, total * share)
+        victims: list[str] = []
+        if total > limit:
+            excess = total - limit * _LOW_WATER
+            for each in sorted(self.disk.scan(), key=lambda s: uses.get(s.digest, s.used)):
+                # The newest stays if it fits: its caller was told that it is stored.
+                if excess <= 0 or (len(victims) == count - 1 and each.size <= limit):
+                    break
+                victims.append(each.digest)
+                excess -= each.size
+        return total, count, victims
+
+    async def close(self) -> None:
+        await self._tasks.finish()
+        await self.flush()

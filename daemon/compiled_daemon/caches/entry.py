@@ -1,0 +1,103 @@
+"""A binary with all that a hit must reproduce, and its form on disk.
+
+Format 1:
+
+    8 bytes    "compiled"
+    2 bytes    format version, big-endian
+    4 bytes    length of the metadata, big-endian
+    32 bytes   SHA-256 of all that follows
+    ...        metadata: `Meta` as a msgpack map
+    ...        the binary
+"""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from compiled.records import KernelInfo, Record
+
+VERSION = 1
+_MAGIC = b"compiled"
+_HEAD = struct.Struct(">8sHI32s")
+
+
+class DamagedError(Exception):
+    """These bytes are no whole entry for this digest."""
+
+
+class Label(Record, frozen=True):
+    """Who asked for an entry, and under what name."""
+
+    uid: int
+    routine: str = ""
+    precision: str = ""
+
+
+class Meta(Record, frozen=True):
+    digest: str
+    backend: str
+    device: str
+    kind: str
+    log: bytes = b""
+    kernels: tuple[KernelInfo, ...] = ()
+    seconds: float = 0.0
+    labels: tuple[Label, ...] = ()
+
+
+class Entry(NamedTuple):
+    meta: Meta
+    binary: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.binary) + len(self.meta.log) + 512
+
+    def with_labels(self, labels: tuple[Label, ...]) -> Entry:
+        return Entry(msgspec.structs.replace(self.meta, labels=labels), self.binary)
+
+
+_decoder = msgspec.msgpack.Decoder(Meta)
+
+
+def encode(entry: Entry) -> bytes:
+    meta = msgspec.msgpack.encode(entry.meta)
+    checksum = hashlib.sha256(meta)
+    checksum.update(entry.binary)
+    return b"".join((_HEAD.pack(_MAGIC, VERSION, len(meta), checksum.digest()), meta, entry.binary))
+
+
+def decode(data: bytes, digest: str) -> Entry:
+    length, checksum = _head(data)
+    body = memoryview(data)[_HEAD.size :]
+    if hashlib.sha256(body).digest() != checksum:
+        raise DamagedError("its checksum is wrong")
+    return Entry(_meta(body[:length], digest), bytes(body[length:]))
+
+
+def read_meta(file: BinaryIO, digest: str) -> Meta:
+    """For listings: reads little, and so cannot verify the checksum."""
+    length, _ = _head(file.read(_HEAD.size))
+    return _meta(file.read(min(length, 1 << 28)), digest)
+
+
+def _head(data: bytes) -> tuple[int, bytes]:
+    if len(data) < _HEAD.size or not data.startswith(_MAGIC):
+        raise DamagedError("it does not begin as an entry")
+    _, version, length, checksum = _HEAD.unpack_from(data)
+    if version != VERSION:
+        raise DamagedError(f"its format {version} is unknown")
+    return length, checksum
+
+
+def _meta(data: bytes | memoryview, digest: str) -> Meta:
+    try:
+        meta = _decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise DamagedError(f"its metadata is unreadable: {error}") from None
+    if meta.digest != digest:
+        raise DamagedError("it belongs to another key")
+    return meta

@@ -1,0 +1,1 @@
+"""From a miss to a binary: builds in flight, queues and workers."""

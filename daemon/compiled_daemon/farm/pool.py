@@ -1,0 +1,104 @@
+"""Hands work to executor threads, each with a worker, and keeps workers between builds."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from compiled import backend as backends
+from compiled import messages as m
+from compiled import settings
+from compiled.config import Config
+from compiled.errors import CompilerCrashError, ProtocolError, UnservableError
+from compiled_daemon.counters import Counters
+from compiled_daemon.farm.workers import ProcessWorker, Profile, ThreadWorker, Worker
+from compiled_daemon.logs import log
+
+
+class Pool:
+    def __init__(self, config: Config, budget: int, scratch: Path, counters: Counters) -> None:
+        self.config = config
+        self.budget = budget
+        self.environment = settings.variables(backends.all_variables())
+        self._own = dict(os.environb)  # a driver on a thread changes the real one
+        self._scratch = scratch
+        self._counters = counters
+        # A worker dies with the thread that spawned it, and these threads never exit.
+        self._threads = ThreadPoolExecutor(4096, "executor")
+        self._busy: set[Worker] = set()
+        self._idle: dict[Worker, tuple[Profile, asyncio.TimerHandle]] = {}
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._busy) + len(self._idle)
+
+    async def call(self, profile: Profile, message: m.Message) -> m.Message:
+        """The worker's answer. Raises its error, or says that it crashed or was stopped."""
+        try:
+            answer = await self._attempt(profile, self._take(profile), message)
+        except CompilerCrashError as error:
+            # An earlier build, or a kill from outside, may be to blame. A new worker tells.
+            self._counters.crashes += 1
+            log.warning("%s; trying again in a new worker", error.message)
+            answer = await self._attempt(profile, self._new(profile), message)
+        if isinstance(answer, m.Failure):
+            raise answer.error()
+        return answer
+
+    async def _attempt(self, profile: Profile, worker: Worker, message: m.Message) -> m.Message:
+        loop, limits = asyncio.get_running_loop(), self.config.limits
+        self._busy.add(worker)
+        call = self._threads.submit(worker.call, message, limits)
+        try:
+            answer = await asyncio.wrap_future(call)
+        except BaseException as error:
+            worker.kill()
+            call.add_done_callback(lambda _: self._threads.submit(worker.close))
+            if isinstance(error, OSError | ProtocolError):
+                raise UnservableError(f"no worker: {error}", reason="worker-error") from None
+            raise
+        finally:
+            self._busy.discard(worker)
+        unwell = isinstance(answer, m.Failure) and answer.reason.endswith("-error")
+        self._idle[worker] = profile, loop.call_later(limits.worker_idle, self._retire, worker)
+        if unwell or worker.worn_out(limits):
+            self._retire(worker)
+        while self._idle and len(self) > 2 * self.budget:
+            self._retire(next(iter(self._idle)))
+        return answer
+
+    def _take(self, profile: Profile) -> Worker:
+        # The latest first, so that those not needed reach their idle time.
+        for worker, (its, timer) in reversed(self._idle.items()):
+            if its == profile:
+                timer.cancel()
+                del self._idle[worker]
+                return worker
+        return self._new(profile)
+
+    def _new(self, profile: Profile) -> Worker:
+        if self._closed:
+            raise UnservableError("the daemon is stopping", reason="stopping")
+        # The daemon has one environment, and cannot load a driver a second time.
+        own = backends.get(profile.backend).relevant(self.environment)
+        same = (profile.environment, profile.generation) == (own, 0)
+        if self.config.isolation == "thread" and same:
+            return ThreadWorker(profile, self._scratch)
+        self._counters.workers_started += 1
+        return ProcessWorker(profile, self._scratch, self._own)
+
+    def _retire(self, worker: Worker) -> None:
+        self._idle.pop(worker)[1].cancel()
+        self._threads.submit(worker.close)
+
+    def retire_idle(self) -> None:
+        for worker in list(self._idle):
+            self._retire(worker)
+
+    def close(self) -> None:
+        self._closed = True
+        self.retire_idle()
+        for worker in self._busy:
+            worker.kill()

@@ -1,0 +1,99 @@
+"""One queue for each device, and one budget for all of them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import enum
+import heapq
+import itertools
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+
+class Priority(enum.IntEnum):
+    WAITING = 0  # an application is blocked on it
+    PREWARM = 1
+    BACKGROUND = 2  # nobody waits
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A build's place in its device's queue."""
+
+    device: str
+    client: int
+    priority: Priority
+    cost: float = 0.0  # a client's dearest build goes first, so that the last one is short
+    title: str = ""
+    uid: int = 0
+    started: float | None = None
+    turn: asyncio.Future[None] | None = field(default=None, repr=False)
+
+    @property
+    def lane(self) -> tuple[Priority, str, int]:
+        return self.priority, self.device, self.client
+
+
+class Queues:
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.running: set[Ticket] = set()
+        self.queued: set[Ticket] = set()
+        # Heaps. A ticket that left or was promoted stays in its old lane, and is skipped there.
+        self._lanes: dict[tuple[Priority, str, int], list[tuple[float, int, Ticket]]] = {}
+        self._served: dict[str | int, int] = {}
+        self._clock = itertools.count(1)
+
+    @contextlib.asynccontextmanager
+    async def slot(self, ticket: Ticket) -> AsyncIterator[None]:
+        """Wait for the ticket's turn, and hold one unit of the budget."""
+        ticket.turn = asyncio.get_running_loop().create_future()
+        self.queued.add(ticket)
+        self._push(ticket)
+        try:
+            await ticket.turn
+            yield
+        finally:
+            self.queued.discard(ticket)
+            self.running.discard(ticket)
+            self.dispatch()
+
+    def promote(self, ticket: Ticket, priority: Priority, client: int) -> None:
+        if priority < ticket.priority and ticket.started is None:
+            ticket.priority, ticket.client = priority, client
+            if ticket in self.queued:
+                self._push(ticket)
+
+    def _push(self, ticket: Ticket) -> None:
+        lane = self._lanes.setdefault(ticket.lane, [])
+        heapq.heappush(lane, (-ticket.cost, next(self._clock), ticket))
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        while self._lanes and len(self.running) < self.budget:
+            key = self._next_lane()
+            *_, ticket = heapq.heappop(self._lanes[key])
+            if not self._lanes[key]:
+                del self._lanes[key]
+            if ticket.lane == key and ticket.turn and not ticket.turn.done():
+                self.queued.discard(ticket)
+                self.running.add(ticket)
+                self._served[ticket.client] = self._served[ticket.device] = next(self._clock)
+                ticket.started = time.monotonic()
+                ticket.turn.set_result(None)
+        if not self._lanes and not self.running:
+            self._served.clear()
+
+    def _next_lane(self) -> tuple[Priority, str, int]:
+        """By priority; then clients take turns, and so do each client's devices."""
+        busy = Counter(each for t in self.running for each in (t.client, t.device))
+
+        def rank(lane: tuple[Priority, str, int]) -> tuple[int, ...]:
+            priority, device, client = lane
+            served = self._served.get
+            return priority, busy[client], served(client, 0), busy[device], served(device, 0)
+
+        return min(self._lanes, key=rank)

@@ -1,0 +1,1 @@
+"""From a request to the digest of everything that decides its binary."""

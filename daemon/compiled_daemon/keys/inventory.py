@@ -1,0 +1,192 @@
+"""Which devices exist for an environment, and exactly which compiler build serves each."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import msgspec
+from cachetools import LRUCache
+
+from compiled import backend as backends
+from compiled import messages as m
+from compiled import selectors
+from compiled.backend import Backend, Environment
+from compiled.errors import CompileError, UnservableError
+from compiled.records import Device, DeviceRef
+from compiled_daemon.caller import Caller
+from compiled_daemon.farm.pool import Pool
+from compiled_daemon.farm.workers import Profile
+from compiled_daemon.logs import log
+from compiled_daemon.worker.jobs import Probe
+
+KEY_VERSION = 1
+_Stamp = tuple[int, int, int, int] | None
+
+
+def digest_of(*fields: object) -> str:
+    """msgpack delimits the fields, so that no two lists of them give the same bytes."""
+    return hashlib.sha256(msgspec.msgpack.encode(fields)).hexdigest()
+
+
+def _stamp(path: bytes) -> _Stamp:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@functools.lru_cache(maxsize=4096)
+def _content(path: bytes, _: _Stamp) -> str:
+    """By content, since the same build lies at other paths and times on other machines."""
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        text = f"cannot read the driver's {os.fsdecode(path)}: {error.strerror}"
+        raise UnservableError(text, reason="driver-changed") from None
+
+
+def _identified(device: Device, number: int) -> Device:
+    driver = digest_of(*(_content(path, _stamp(path)) for path in device.files))
+    hardware = device.name, device.vendor, device.type, device.architecture, device.traits
+    software = device.platform, device.platform_version, device.driver_version, device.version
+    kind = digest_of(device.backend, hardware, software, driver)
+    return msgspec.structs.replace(
+        device, id=f"{device.backend}:{number}", driver=driver, kind=kind
+    )
+
+
+class Target(NamedTuple):
+    """A device, with what it takes to compile for it as the caller would."""
+
+    device: Device
+    view: View
+    profile: Profile
+    steering: Environment
+    compiler: str  # digest of the device's kind and the steering variables
+    queue: str
+
+
+class View:
+    """The devices of one back end under one environment, while the drivers' files stay the same."""
+
+    def __init__(self, profile: Profile, devices: list[Device], stamps: dict[bytes, _Stamp]):
+        self.profile = profile
+        self.devices = devices
+        self._stamps = stamps
+        self._targets: LRUCache[DeviceRef | str | None, Target] = LRUCache(256)
+
+    def current(self) -> bool:
+        return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
+
+    def target(self, device: Device) -> Target:
+        steering = backends.get(device.backend).steering(device, self.profile.environment)
+        alone = all(each.library == device.library for each in self.devices)
+        profile = self.profile._replace(library=b"" if alone else device.library)
+        compiler = digest_of(KEY_VERSION, device.kind, steering)
+        return Target(device, self, profile, steering, compiler, f"{device.name} #{device.slot}")
+
+    def choose(self, wanted: DeviceRef | str | None) -> Target | None:
+        """None if the caller's device is not among these."""
+        target = self._targets.get(wanted)
+        if target is None:
+            found = self.matching(wanted) if isinstance(wanted, DeviceRef) else None
+            if found == []:
+                return None
+            device = (found or selectors.select(self.devices, str(wanted or "all")))[0]
+            target = self._targets[wanted] = self.target(device)
+        return target
+
+    def matching(self, wanted: DeviceRef) -> list[Device]:
+        """The devices whose binaries the caller's can load, that very device first."""
+
+        def same(device: Device) -> bool:
+            stamp = self._stamps.get(device.library)
+            return (
+                (device.name, device.version) == (wanted.name, wanted.version)
+                and device.driver_version == wanted.driver_version
+                and device.platform_version == wanted.platform_version
+                and stamp is not None
+                and stamp[1] == wanted.library_size
+            )
+
+        found = [device for device in self.devices if same(device)]
+        found.sort(key=lambda d: (d.library != wanted.library, d.index != wanted.index))
+        exact = [d for d in found if (d.library, d.index) == (wanted.library, wanted.index)]
+        # Unlike devices can have one name, and then only the exact one will do.
+        return found if len({device.kind for device in found}) < 2 else exact
+
+
+class Inventory:
+    def __init__(self, pool: Pool) -> None:
+        self.on_probed: Callable[[View], None] = lambda _: None
+        self._pool = pool
+        self._views: LRUCache[tuple[str, Environment], asyncio.Task[View]] = LRUCache(64)
+        self._probing = asyncio.Semaphore(max(2, pool.budget))
+        self._generation = 0
+
+    async def view(self, backend: Backend, environment: Environment, caller: Caller) -> View:
+        key = backend.name, backend.relevant(environment)
+        task = self._views.get(key)
+        if task and task.done():
+            if task.cancelled() or task.exception():
+                task = None
+            elif task.result().current():
+                return task.result()
+            else:
+                log.info("the files of a driver changed; looking for %s devices anew", backend.name)
+                self._generation += 1
+                self._pool.retire_idle()
+                task = None
+        if task is None:
+            task = self._views[key] = asyncio.create_task(self._probe(backend, key[1]))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await asyncio.shield(task)
+
+    async def target(
+        self,
+        backend: Backend,
+        environment: Environment,
+        wanted: DeviceRef | str | None,
+        caller: Caller,
+    ) -> Target:
+        target = (await self.view(backend, environment, caller)).choose(wanted)
+        if target is None:
+            assert isinstance(wanted, DeviceRef)
+            if caller.trusted and wanted.library:
+                # The caller's loader knows of a driver that the worker's does not.
+                direct = backend.loading(wanted.library, environment)
+                target = (await self.view(backend, direct, caller)).choose(wanted)
+            if target is None:
+                text = f"the daemon does not see the same driver for {wanted.name}"
+                raise UnservableError(text, reason="other-driver")
+        return target
+
+    async def views(
+        self, environment: Environment, caller: Caller, names: Sequence[str] = ()
+    ) -> list[View]:
+        every = map(backends.get, names or backends.names())
+        return await asyncio.gather(*(self.view(each, environment, caller) for each in every))
+
+    async def _probe(self, backend: Backend, environment: Environment) -> View:
+        profile = Profile(backend.name, environment, generation=self._generation)
+        stamps = {path: _stamp(path) for path in backend.watched(environment)}
+        try:
+            async with self._probing:
+                answer = await self._pool.call(profile, Probe())
+        except CompileError as error:
+            text = f"looking for {backend.name} devices failed: {error}"
+            raise UnservableError(text, reason="driver-error") from None
+        assert isinstance(answer, m.Devices)
+        stamps |= {path: _stamp(path) for device in answer.devices for path in device.files}
+        numbers = range(len(answer.devices))
+        devices = await asyncio.to_thread(lambda: list(map(_identified, answer.devices, numbers)))
+        view = View(profile, devices, stamps)
+        self.on_probed(view)
+        return view

@@ -1,0 +1,97 @@
+"""Takes the snapshot of a request, and takes it quickly the second time."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from compiled.backend import Options
+from compiled.config import Limits
+from compiled.errors import UnservableError
+from compiled.records import File
+from compiled.scan import scan
+from compiled_daemon.caller import Caller
+from compiled_daemon.keys import headers, mirror
+from compiled_daemon.keys.headers import Search
+from compiled_daemon.keys.inventory import digest_of
+from compiled_daemon.worker.jobs import Job
+
+_SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
+_LARGE = 1 << 20
+_REMEMBERED_BYTES = 24 << 20
+
+
+class Snapshot(NamedTuple):
+    job: Job
+    digest: str
+    renames: dict[bytes, bytes]
+    read: dict[bytes, File | None]  # all that the caller was asked for
+
+
+def _sha256(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+class Snapshots:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._last: LRUCache[object, Snapshot] = LRUCache(_REMEMBERED_BYTES, _size)
+
+    async def take(
+        self, caller: Caller, backend: str, source: bytes, options: Options, search: Search
+    ) -> Snapshot:
+        """Files are read anew each time. Only the work on unchanged bytes is saved."""
+        large = len(source) > _LARGE
+        digest = await asyncio.to_thread(_sha256, source) if large else _sha256(source)
+        given = digest_of(search.given) if search.given else ""
+        key = caller.uid, backend, digest, options, given, search.working_folder
+        known: dict[bytes, File | None] = {}
+        if last := self._last.get(key):
+            if not last.read:
+                return last
+            known = dict(zip(last.read, await caller.read(list(last.read)), strict=True))
+            if known == last.read:
+                return last
+
+        needed: dict[bytes, File | None] = {}
+
+        async def read(paths: Sequence[bytes]) -> list[File | None]:
+            if missing := [path for path in dict.fromkeys(paths) if path not in known]:
+                known.update(zip(missing, await caller.read(missing), strict=True))
+            needed.update((path, known[path]) for path in paths)
+            return [known[path] for path in paths]
+
+        names_itself = _check(source, options)
+        found = await headers.gather(
+            await headers.scanned(source, b"the source", digest), search, read, self.limits
+        )
+        found.names_itself |= names_itself
+        job, renames = mirror.arrange(backend, source, options, search, found)
+        snapshot = Snapshot(job, digest_of(job), renames, needed)
+        if _size(snapshot) <= _REMEMBERED_BYTES:
+            self._last[key] = snapshot
+        return snapshot
+
+
+def _size(snapshot: Snapshot) -> int:
+    return snapshot.job.size + sum(len(path) + 200 for path in snapshot.read) + 2000
+
+
+def _check(source: bytes, options: Options) -> bool:
+    """Refuse what is no plain source with plain options. Says whether an option uses __FILE__."""
+    if source.startswith(_SPIRV):
+        raise UnservableError("SPIR-V is left to the driver", reason="spir-v")
+    if options.unsupported:
+        option = os.fsdecode(options.unsupported[0])
+        text = f"the option {option!r} is not known to stay inside the snapshot"
+        raise UnservableError(text, reason="option")
+    found = scan(b"\n".join(options.flags))
+    if not found.closed:
+        reason, detail = found.obstacle or ("option", "holds an #include")
+        raise UnservableError(f"an option {detail}", reason=reason)
+    return found.names_itself

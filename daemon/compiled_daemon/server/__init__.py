@@ -1,0 +1,1 @@
+"""The socket: connections, and the life of the process."""

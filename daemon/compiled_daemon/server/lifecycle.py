@@ -1,0 +1,130 @@
+"""Start, serve, drain."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import time
+from typing import NamedTuple
+
+from compiled import settings
+from compiled.config import Config
+from compiled.version import __version__
+from compiled_daemon.core import Core
+from compiled_daemon.folders import Folders
+from compiled_daemon.handlers import prewarm
+from compiled_daemon.logs import log
+from compiled_daemon.server.listener import Address, Server
+
+_ON_DEMAND_IDLE_SECONDS = 600
+
+
+class Arguments(NamedTuple):
+    workers: int | None = None
+    on_demand: bool = False
+
+
+async def serve(config: Config, arguments: Arguments) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    address = Address(settings.socket_path())
+    try:
+        folders = Folders(service=not arguments.on_demand)
+    except BaseException:
+        address.release()
+        raise
+    os.chdir("/")  # keep no file system busy
+    with contextlib.closing(folders):
+        await Life(Core(config, folders, arguments.workers), address, arguments).run()
+
+
+class Life:
+    def __init__(self, core: Core, address: Address, arguments: Arguments) -> None:
+        self._core = core
+        self._address = address
+        self._arguments = arguments
+        self._server = Server(core)
+        self._stopping = asyncio.Event()
+        self._stopped = asyncio.Event()
+        self._draining: asyncio.Task[None] | None = None
+        core.stop = self._stop
+
+    async def run(self) -> None:
+        core, loop = self._core, asyncio.get_running_loop()
+        for number in signal.SIGTERM, signal.SIGINT:
+            loop.add_signal_handler(number, self._interrupt)
+        await self._server.listen(self._address.socket)
+        log.info(
+            "compiled %s serves %s with %d workers; the cache is in %s",
+            *(__version__, self._address.path, core.pool.budget, core.folders.cache),
+        )
+        if self._arguments.on_demand:
+            with contextlib.suppress(OSError):
+                os.write(1, b"ready\n")
+            os.dup2(2, 1)
+        elif core.config.prewarm_on_start and core.config.routines:
+            core.background.start(prewarm.at_start(core))
+        watch = asyncio.create_task(self._watch_idleness())
+        await self._stopping.wait()
+        watch.cancel()
+        await self._shut_down()
+
+    def _interrupt(self) -> None:
+        """The first signal drains, and a second cuts that short."""
+        if self._draining:
+            self._draining.cancel()
+        self._stopping.set()
+
+    async def _stop(self) -> None:
+        self._stopping.set()
+        await self._stopped.wait()
+
+    async def _watch_idleness(self) -> None:
+        core, server = self._core, self._server
+        while True:
+            limit: float | None = core.config.idle_exit
+            if limit is None and self._arguments.on_demand:
+                limit = _ON_DEMAND_IDLE_SECONDS
+            await asyncio.sleep(min(limit or 60, 20) / 4)
+            if server.requests(stops=False) or core.builder.flights or core.background:
+                server.last_active = time.monotonic()
+            elif not self._address.reachable():
+                log.info("the socket was removed")
+                break
+            elif limit and time.monotonic() - server.last_active >= limit:
+                log.info("idle for %g s", limit)
+                break
+        # With no step between, no request is turned away: its client finds the connection
+        # closed, and starts the next daemon.
+        self._let_go()
+        server.hang_up()
+        self._stopping.set()
+
+    def _let_go(self) -> None:
+        if not self._server.draining:
+            self._address.release()
+            self._server.stop_listening()
+
+    async def _shut_down(self) -> None:
+        self._let_go()
+        self._draining = asyncio.create_task(self._drain())
+        await asyncio.wait([self._draining], timeout=self._core.config.limits.drain_time)
+        self._draining.cancel()
+        for connection in list(self._server.connections):
+            if connection.busy:
+                connection.close()  # its client builds by itself
+        await self._core.close()
+        log.info("stopped")
+        self._stopped.set()
+        if stops := self._server.requests(stops=True):
+            await asyncio.wait(stops, timeout=1)
+        self._server.hang_up()
+
+    async def _drain(self) -> None:
+        await self._core.background.cancel()
+        while requests := self._server.requests(stops=False):
+            await asyncio.wait(requests)
+        await self._core.builder.flights.finish()

@@ -1,0 +1,46 @@
+"""A worker's program: answers the daemon on standard input, which is a socket."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import os
+import resource
+import signal
+import socket
+from pathlib import Path
+
+from compiled import codec
+from compiled import messages as m
+from compiled_daemon.worker.compiler import Compiler
+from compiled_daemon.worker.jobs import TO_WORKER
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("backend")
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("library", type=os.fsencode)
+    parser.add_argument("--background", action="store_true")
+    given = parser.parse_args()
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if given.background:
+        os.nice(15)  # the kernel derives the I/O priority from this too
+    link = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    compiler = Compiler(given.backend, given.scratch, given.library)
+    decoder = codec.Decoder(TO_WORKER, max_frame=1 << 31)
+    while data := link.recv(1 << 20):
+        decoder.feed(data)
+        while frame := decoder.next():
+            assert isinstance(frame.message, m.Message)
+            link.sendall(codec.encode(frame.id, compiler.answer(frame.message)))
+    os._exit(0)  # some drivers hang or crash in their exit handlers
+
+
+if __name__ == "__main__":
+    main()

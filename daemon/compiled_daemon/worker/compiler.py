@@ -1,0 +1,89 @@
+"""Lays a job's snapshot out on disk, and compiles in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+from compiled import backend as backends
+from compiled import messages as m
+from compiled.backend import Product, Task
+from compiled.errors import CompiledError, CompileError, UnservableError
+from compiled_daemon.worker.jobs import Compile, Compiled, Job
+
+_TRIPWIRE = "compiled_header_is_not_in_the_snapshot"
+
+
+class Compiler:
+    def __init__(self, backend: str, scratch: Path, library: bytes) -> None:
+        self._backend = backends.get(backend)
+        self._scratch = scratch
+        self._root = os.fsencode(scratch / "job")
+        self._backend.prepare(scratch, library)
+
+    def answer(self, message: m.Message) -> m.Message:
+        try:
+            if not isinstance(message, Compile):
+                return m.Devices(tuple(self._backend.devices()))
+            started = time.monotonic()
+            return Compiled(self._compile(message), time.monotonic() - started)
+        except CompiledError as error:
+            return m.Failure.of(error)
+        except Exception as error:
+            # Such as a full disk. The caller's own driver may well do better.
+            text = f"the worker failed: {type(error).__name__}: {error}"
+            return m.Failure.of(UnservableError(text, reason="worker-error"))
+
+    def _compile(self, order: Compile) -> Product:
+        job = order.job
+        task = Task(order.device, job.source, job.flags, job.folders, order.export, self._scratch)
+        try:
+            self._lay_out(job)
+            with contextlib.chdir(self._path(job.cwd)):
+                return self._compile_guarded(job, task)
+        finally:
+            shutil.rmtree(self._root, ignore_errors=True)
+
+    def _compile_guarded(self, job: Job, task: Task) -> Product:
+        """A compiler may find a header that the caller lacks in folders of its own, and the key
+        would not cover it. A last include folder that holds an #error under each such name tells
+        whether one is really included."""
+        if not job.absent:
+            return self._backend.compile(task)
+        folder = b"tripwires" + job.cwd.removeprefix(b"work")
+        for name in job.absent:
+            with contextlib.suppress(FileExistsError, NotADirectoryError, IsADirectoryError):
+                self._write(os.path.join(folder, name), f"#error {_TRIPWIRE}\n".encode())
+        last = os.path.relpath(self._path(folder), self._path(job.cwd))
+        try:
+            return self._backend.compile(task._replace(folders=(*task.folders, last)))
+        except CompileError as error:
+            if _TRIPWIRE not in error.log:
+                raise
+        self._backend.compile(task)  # as a rule this raises the compiler's own "not found"
+        raise UnservableError(
+            "the source includes a header from the compiler's own folders", reason="system-header"
+        )
+
+    def _lay_out(self, job: Job) -> None:
+        for folder in (job.cwd, *job.directories):
+            os.makedirs(self._path(folder), exist_ok=True)
+        for path, content in job.files:
+            self._write(path, content)
+        for path, target in job.links:
+            os.makedirs(os.path.dirname(self._path(path)), exist_ok=True)
+            os.link(self._path(target), self._path(path))
+
+    def _write(self, path: bytes, content: bytes) -> None:
+        os.makedirs(os.path.dirname(self._path(path)), exist_ok=True)
+        with open(self._path(path), "xb") as file:
+            file.write(content)
+
+    def _path(self, relative: bytes) -> bytes:
+        path = os.path.normpath(os.path.join(self._root, relative))
+        if not (path + b"/").startswith(self._root + b"/"):
+            raise UnservableError("a path leaves the snapshot", reason="unsupported-include")
+        return path

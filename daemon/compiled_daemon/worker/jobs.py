@@ -1,0 +1,47 @@
+"""What the daemon and its workers say to each other."""
+
+from __future__ import annotations
+
+import msgspec
+
+from compiled import messages as m
+from compiled.backend import Product
+from compiled.records import Device
+
+
+class Job(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A compile that needs nothing but a compiler. Its encoding is hashed into the key, so a new
+    field needs a default that keeps the old meaning. Paths are relative to an empty folder."""
+
+    backend: str
+    source: bytes
+    flags: tuple[bytes, ...] = ()
+    folders: tuple[bytes, ...] = ()  # to search, relative to `cwd`
+    cwd: bytes = b"work"
+    files: tuple[tuple[bytes, bytes], ...] = ()  # path, content
+    links: tuple[tuple[bytes, bytes], ...] = ()  # path, the file that it is a hard link to
+    directories: tuple[bytes, ...] = ()
+    absent: tuple[bytes, ...] = ()  # include names that the caller has nowhere
+
+    @property
+    def size(self) -> int:
+        return len(self.source) + sum(len(content) for _, content in self.files)
+
+
+class Probe(m.Message, frozen=True):
+    pass
+
+
+class Compile(m.Message, frozen=True):
+    job: Job
+    device: Device
+    export: bool = False
+
+
+class Compiled(m.Message, frozen=True):
+    product: Product
+    seconds: float
+
+
+TO_WORKER = (Probe, Compile)
+FROM_WORKER = (m.Devices, Compiled, m.Failure)
