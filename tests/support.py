@@ -1,11 +1,80 @@
 """Helpers that tests share."""
 
 import os
+import time
+from pathlib import Path
 
 import pytest
+
+ROOT = Path(__file__).parent.parent
+CRASH = "#pragma clang __debug crash\nkernel void k(global int *out) {}\n"
 
 
 def require(condition, reason):
     """Skip on a user's machine, and fail in CI, where everything must be installed."""
     if not condition:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def oclgrind():
+    found = [*Path("/usr").glob("lib*/oclgrind/liboclgrind-rt-icd.so")]
+    require(found, "Oclgrind is not installed")
+    return str(found[0])
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def kernel(value, head=""):
+    return f"{head}\nkernel void k(global int *out) {{ out[0] = {value}; }}\n"
+
+
+def endless(number=0):
+    """A source that keeps the preprocessor busy for hours, in little memory."""
+    return slow(number, doublings=40)
+
+
+def slow(value, doublings=22):
+    """`kernel(value)`, with about a second of work for the preprocessor."""
+    macros = "".join(f"#define M{n + 1} M{n} M{n}\n" for n in range(doublings))
+    return kernel(value, f"#define M0\n{macros}M{doublings}")
+
+
+def first_context():
+    import pyopencl as cl
+
+    return cl.Context(cl.get_platforms()[0].get_devices()[:1])
+
+
+def result_of(program, device=None, name="k"):
+    """Launch a kernel from `kernel`, and return what it wrote."""
+    import numpy as np
+    import pyopencl as cl
+
+    context = program.get_info(cl.program_info.CONTEXT)
+    queue = cl.CommandQueue(context, device or context.devices[0])
+    out = np.zeros(1, np.int32)
+    buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, out.nbytes)
+    launchable = cl.Kernel(program, name)
+    launchable.set_arg(0, buffer)
+    cl.enqueue_nd_range_kernel(queue, launchable, (1,), (1,))
+    cl.enqueue_copy(queue, out, buffer)
+    return int(out[0])
+
+
+def result_of_binary(context, artifact):
+    import pyopencl as cl
+
+    return result_of(cl.Program(context, context.devices, [artifact.binary]).build())
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path

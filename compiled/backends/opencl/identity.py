@@ -21,8 +21,7 @@ _COMPILER_FILES = {
     "AMD": rb"libamd_comgr",
     "Intel": rb"lib(igc|igdfcl|opencl-clang|common_clang|OclCpuBackEnd|cpu_device)",
 }
-_TRAITS = (
-    "vendor_id",
+_TRAITS = (  # not vendor_id: PoCL counts it up for each twin
     "profile",
     "opencl_c_version",
     "extensions",

@@ -43,6 +43,8 @@ class Disk:
             return None
 
     async def read(self, digest: str) -> bytes | None:
+        if self.size_of(digest) is None:
+            return None  # with no wait for a thread, misses reach the queues in their order
         try:
             async with aiofiles.open(self.path(digest), "rb", buffering=0) as file:
                 return await file.read()

@@ -55,7 +55,7 @@ class Pool:
             answer = await asyncio.wrap_future(call)
         except BaseException as error:
             worker.kill()
-            call.add_done_callback(lambda _: self._threads.submit(worker.close))
+            call.add_done_callback(lambda _: worker.close())
             if isinstance(error, OSError | ProtocolError):
                 raise UnservableError(f"no worker: {error}", reason="worker-error") from None
             raise

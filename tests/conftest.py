@@ -1,0 +1,75 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.daemons import Daemon
+
+settings.register_profile(
+    "quick",
+    max_examples=150,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+# No test may reach the user's own daemon, config or caches.
+_home = tempfile.mkdtemp(prefix="compiled-tests-")
+for _name in [name for name in os.environ if name.startswith("COMPILED_")]:
+    if not _name.startswith("COMPILED_TEST_"):
+        del os.environ[_name]
+os.environ.update(
+    COMPILED_AUTOSTART="0",
+    COMPILED_SOCKET=f"{_home}/none.sock",
+    XDG_CACHE_HOME=f"{_home}/cache",
+    XDG_CONFIG_HOME=f"{_home}/config",
+    XDG_STATE_HOME=f"{_home}/state",
+    PYOPENCL_NO_CACHE="1",
+    OPENBLAS_NUM_THREADS="1",
+)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_home, ignore_errors=True)
+
+
+@pytest.fixture
+def new_daemon(tmp_path_factory):
+    """Makes daemons that belong to one test."""
+    made = []
+
+    def make(config="", *, start=True, folder=None, **environment):
+        made.append(Daemon(folder or tmp_path_factory.mktemp("d"), config, **environment))
+        return made[-1].start() if start else made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+
+
+@pytest.fixture(scope="session")
+def _shared(tmp_path_factory):
+    daemon = Daemon(tmp_path_factory.mktemp("shared"), "workers = 2").start()
+    yield daemon
+    daemon.close()
+
+
+@pytest.fixture
+def daemon(_shared, monkeypatch, tmp_path):
+    """A daemon with warm workers and empty caches, which the package's functions use too."""
+    monkeypatch.setenv("COMPILED_SOCKET", str(_shared.socket))
+    monkeypatch.chdir(tmp_path)
+    _shared.client.clear()
+    _shared.mark()
+    return _shared
+
+
+@pytest.fixture
+def context():
+    import pyopencl as cl
+
+    return cl.Context(cl.get_platforms()[0].get_devices()[:1])
