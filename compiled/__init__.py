@@ -29,7 +29,10 @@ if TYPE_CHECKING:
     from compiled.errors import RequestError as RequestError
     from compiled.errors import UnavailableError as UnavailableError
     from compiled.errors import UnservableError as UnservableError
+    from compiled.kernel_cache import KernelCache as KernelCache
     from compiled.program_cache import ProgramCache as ProgramCache
+    from compiled.records import Launch as Launch
+    from compiled.tensors import shapes as shapes
 
 _MODULES = {
     name: module
@@ -39,7 +42,10 @@ _MODULES = {
         "client": "Client get_or_build get_or_build_many get_routine",
         "errors": "BuildLimitError CompiledError CompileError CompilerCrashError ConfigError "
         "ProtocolError RequestError UnavailableError UnservableError",
+        "kernel_cache": "KernelCache",
         "program_cache": "ProgramCache",
+        "records": "Launch",
+        "tensors": "shapes",
     }.items()
     for name in names.split()
 }

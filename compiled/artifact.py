@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from compiled import messages as m
 from compiled.calls import GivenDevice
 from compiled.options import GivenOptions
-from compiled.records import KernelInfo
+from compiled.records import KernelInfo, Launch, Shapes
 
 Headers = Mapping[str, str | bytes]
 
@@ -28,6 +28,8 @@ class Spec:
     routine: str = ""
     precision: str = ""
     export: bool = True
+    shapes: Shapes | None = None
+    best: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Artifact:
     seconds: float = 0.0  # what the compile took, whenever it ran
     parameters: Mapping[str, int] = field(default_factory=dict)
     passed_through: str = ""  # why this process had to compile it; empty if the daemon served it
+    launches: tuple[Launch, ...] = ()  # if a pin was served
 
     @classmethod
     def of(cls, built: m.Built, passed_through: str = "") -> Artifact:
@@ -56,6 +59,7 @@ class Artifact:
             built.seconds,
             built.parameters,
             passed_through,
+            built.launches,
         )
 
 

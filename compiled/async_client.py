@@ -7,7 +7,18 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from compiled.calls import Ask, Steps, artifacts, caches, programs, service
+from compiled.calls import (
+    Ask,
+    Steps,
+    artifacts,
+    bundles,
+    caches,
+    database,
+    kernels,
+    programs,
+    service,
+    tuner,
+)
 from compiled.calls.artifacts import Policy
 from compiled.client import BaseClient
 from compiled.transport.multiplexed import Multiplexer
@@ -75,6 +86,25 @@ class AsyncClient(BaseClient):
     clear = _method(caches.clear)
     close_context = _method(caches.close_context)
     prewarm = _method(service.prewarm)
+    prewarm_recorded = _method(service.prewarm_recorded)
+    why = _method(service.why)
+    get_parameters = _method(database.get_parameters)
+    override_parameters = _method(database.override_parameters)
+    reset_parameters = _method(database.reset_parameters)
+    import_parameters = _method(database.import_parameters)
+    list_parameters = _method(database.list_parameters)
+    record_runtime = _method(database.record_runtime)
+    best_options = _method(database.best_options)
+    top_options = _method(database.top_options)
+    prune_options = _method(database.prune_options)
+    pin = _method(database.pin)
+    unpin = _method(database.unpin)
+    pins = _method(database.pins)
+    tune = _method(tuner.tune)
+    kernel_cache = _method(kernels.kernel_cache)
+    add_kernel = _method(kernels.add_kernel)
+    export_bundle = _method(bundles.export_bundle)
+    import_bundle = _method(bundles.import_bundle)
     devices = _method(service.devices)
     stats = _method(service.stats)
     stop = _method(service.stop)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
+
+from compiled.records import Launch
 
 Array = NDArray[Any]
 Parameters = Mapping[str, int]
@@ -23,15 +24,6 @@ _TYPES = {
     "complex-single": ("complex64", "complex64"),
     "complex-double": ("complex128", "complex128"),
 }
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One kernel of a routine, with the sizes to enqueue it with."""
-
-    kernel: str
-    global_size: tuple[int, ...]
-    local_size: tuple[int, ...]
 
 
 class Problem(ABC):
@@ -89,9 +81,9 @@ class Problem(ABC):
         device = self.queue.device
         local_bytes = self._local_scalars(parameters) * self._scalar.itemsize
         return local_bytes <= device.local_mem_size and all(
-            math.prod(launch.local_size) <= device.max_work_group_size
-            and all(n <= device.max_work_item_sizes[i] for i, n in enumerate(launch.local_size))
-            for launch in self.launches(parameters)
+            math.prod(group) <= device.max_work_group_size
+            and all(n <= device.max_work_item_sizes[i] for i, n in enumerate(group))
+            for group in (launch.local_size or () for launch in self.launches(parameters))
         )
 
     def bind(self, program: cl.Program, parameters: Parameters) -> Callable[[], list[cl.Event]]:

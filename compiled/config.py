@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from compiled import backend, options, settings, units
+from compiled import backend, options, settings, tuning, units
 from compiled.errors import CompiledError, ConfigError, RequestError, unknown
-from compiled.records import Routine
+from compiled.records import Routine, TuningEntry
 from compiled.routines import precision_name
 from compiled.units import Seconds, Size
 
@@ -29,6 +29,8 @@ class Cache(Table, frozen=True):
     max_size: Size = Size(5 << 30)
     memory_size: Size = Size(128 << 20)
     programs: Count = 4096
+    recipe_size: Size = Size(256 << 20)
+    read_only: tuple[str, ...] = ()
 
 
 class Limits(Table, frozen=True):
@@ -54,6 +56,17 @@ class RoutineTable(Table, frozen=True):
     devices: list[str | int] = []
     parameters: dict[str, int] = {}
     search: dict[str, tuple[int, ...]] = {}
+    kernels: list[str] = []
+
+
+class TuningTable(Table, frozen=True):
+    kernel: Annotated[str, msgspec.Meta(min_length=1)]
+    parameters: Annotated[dict[str, int], msgspec.Meta(min_length=1)]
+    precision: str | int = ""
+    vendor: str = "default"
+    type: str = "default"
+    architecture: str = "default"
+    device: str = "default"
 
 
 class Document(Table, frozen=True):
@@ -61,10 +74,12 @@ class Document(Table, frozen=True):
     isolation: str = "process"
     idle_exit: Seconds | None = None
     prewarm_on_start: bool = True
+    rebuild_on_upgrade: bool = True
     catalogue: bool = False
     cache: Cache = Cache()
     limits: Limits = Limits()
     routine: list[RoutineTable] = []
+    tuning: list[TuningTable] = []
 
 
 class Config(Document, frozen=True):
@@ -72,6 +87,7 @@ class Config(Document, frozen=True):
 
     path: Path | None = None
     routines: tuple[Routine, ...] = ()
+    tuning_entries: tuple[TuningEntry, ...] = ()
 
 
 def load(path: str | os.PathLike[str] | None = None) -> Config:
@@ -128,7 +144,23 @@ def _resolve(document: Document, file: Path) -> Config:
             raise ConfigError(f"routine {table.name!r}: {error}") from None
     if document.catalogue:
         routines = {each.name: each for each in catalogue()} | routines
-    return Config(**values, path=file, routines=tuple(routines.values()))
+    lower = (str(file.parent / os.path.expanduser(each)) for each in document.cache.read_only)
+    values["cache"] = msgspec.structs.replace(document.cache, read_only=tuple(lower))
+    entries = tuple(_tuning(table, routines) for table in document.tuning)
+    return Config(**values, path=file, routines=tuple(routines.values()), tuning_entries=entries)
+
+
+def _tuning(table: TuningTable, routines: Mapping[str, Routine]) -> TuningEntry:
+    try:
+        values = msgspec.structs.asdict(table)
+        values["precision"] = str(table.precision)
+        entry = tuning.normalised(TuningEntry(**values))
+        known = {each.name: each for each in catalogue()} | dict(routines)
+        if table.kernel in known and known[table.kernel].parameters:
+            tuning.check_complete(table.kernel, table.parameters, known[table.kernel].parameters)
+    except RequestError as error:
+        raise ConfigError(f"tuning of {table.kernel!r}: {error}") from None
+    return entry
 
 
 def _routine(table: RoutineTable, folder: Path) -> Routine:
@@ -146,6 +178,7 @@ def _routine(table: RoutineTable, folder: Path) -> Routine:
         devices=tuple(map(str, table.devices)),
         parameters=table.parameters,
         search=table.search,
+        kernels=tuple(table.kernels),
     )
 
 

@@ -12,7 +12,7 @@ MAX_FILE = 256 << 20
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 
 
-def read(path: bytes) -> File | None:
+def read(path: bytes, piece: tuple[int, int] | None = None) -> File | None:
     try:
         # Look before opening: to open a pipe or a device can block or have effects.
         status = os.stat(path)
@@ -20,10 +20,12 @@ def read(path: bytes) -> File | None:
             return None  # as for a compiler, which goes on searching
         if not stat.S_ISREG(status.st_mode):
             return File(error="not a regular file")
-        if status.st_size > MAX_FILE:
+        if status.st_size > MAX_FILE and not piece:
             return File(error=f"larger than {MAX_FILE >> 20} MiB")
         with open(path, "rb") as file:
-            return File(file.read(), status.st_dev, status.st_ino)
+            offset, length = piece or (0, -1)
+            file.seek(offset)
+            return File(file.read(length), status.st_dev, status.st_ino)
     except OSError as error:
         return None if error.errno in _ABSENT else File(error=error.strerror or "unreadable")
     except ValueError:

@@ -8,15 +8,24 @@ import msgspec
 
 from compiled.errors import CompiledError, error_class
 from compiled.records import (
+    BundleSummary,
     CacheEntry,
     Device,
     DeviceRef,
     File,
     KernelInfo,
+    Launch,
+    Measurement,
+    Miss,
     Outcome,
+    PinEntry,
     Query,
     Routine,
+    Shapes,
+    Tuning,
+    TuningEntry,
 )
+from compiled.text import encodable
 
 PROTOCOL_VERSION = 1
 HEARTBEAT_SECONDS = 0.5
@@ -53,10 +62,13 @@ class Build(Request, frozen=True):
     parameters: dict[str, int] = {}
     have: str = ""  # a digest whose binary need not be sent
     export: bool = False  # on a miss, have the driver generate code for every kernel
+    shapes: Shapes | None = None  # with `routine`: a pin for these wins
+    best: bool = False  # add the fastest options measured for `shapes`
 
 
 class Prewarm(Request, frozen=True):
     routines: tuple[Routine, ...] | None = None  # None: the daemon's own
+    recorded: bool = False  # instead, what was built before
 
 
 class Report(Request, frozen=True):
@@ -91,6 +103,89 @@ class Stop(Request, frozen=True):
     pass
 
 
+class GetParameters(Request, frozen=True):
+    kernel: str
+    precision: str = ""
+    device: DeviceRef | str | None = None
+
+
+class SetParameters(Request, frozen=True):
+    """An override for one device; or, with `tuned`, a tuner's result for its twins too."""
+
+    kernel: str
+    parameters: dict[str, int]
+    precision: str = ""
+    device: DeviceRef | str | None = None
+    tuned: bool = False
+
+
+class ResetParameters(Request, frozen=True):
+    kernel: str
+    precision: str = ""  # empty: all
+    device: DeviceRef | str | None = None
+    results: bool = False  # remove what was tuned or imported for the device too
+
+
+class ImportParameters(Request, frozen=True):
+    entries: tuple[TuningEntry, ...]
+
+
+class ListParameters(Request, frozen=True):
+    kernel: str | None = None
+
+
+class RecordRuntime(Request, frozen=True):
+    routine: str
+    shapes: Shapes
+    seconds: tuple[float, ...]
+    device: DeviceRef | str | None = None
+    options: tuple[str, ...] = ()
+    parameters: dict[str, int] = {}
+
+
+class GetRuntimes(Request, frozen=True):
+    """The best `count` for each shapes. With `prune`, the others are deleted."""
+
+    routine: str
+    shapes: Shapes | None = None
+    device: DeviceRef | str | None = None
+    count: int | None = None
+    prune: bool = False
+
+
+class Hold(Request, frozen=True):
+    """Keep prewarming out of the workers for this long, and answer when they are quiet.
+
+    0 lets go, and answers with the number of builds that ran all the same.
+    """
+
+    seconds: float
+
+
+class Pin(Request, frozen=True):
+    build: Build
+    launches: tuple[Launch, ...]
+
+
+class GetPins(Request, frozen=True):
+    routine: str | None = None
+    shapes: Shapes | None = None
+    device: DeviceRef | str | None = None
+    remove: bool = False
+
+
+class Export(Request, frozen=True):
+    query: Query
+
+
+class Import(Request, frozen=True):
+    path: bytes
+
+
+class Why(Request, frozen=True):
+    limit: int = 10
+
+
 class Files(Message, frozen=True):
     """Answers NeedFiles, in its order. None stands for a file that is absent."""
 
@@ -112,6 +207,12 @@ class Heartbeat(Message, frozen=True):
 class NeedFiles(Message, frozen=True):
     serial: int
     paths: tuple[bytes, ...]
+    piece: tuple[int, int] | None = None  # only this offset and length of each
+
+
+class Data(Message, frozen=True):
+    offset: int
+    content: bytes
 
 
 class Progress(Message, frozen=True):
@@ -145,6 +246,7 @@ class Built(Reply, frozen=True):
     flags: tuple[bytes, ...] = ()  # the options to load the binary with
     parameters: dict[str, int] = {}
     closed: bool = False  # nothing outside the request can change the answer
+    launches: tuple[Launch, ...] = ()  # of a pin
 
 
 class Prewarmed(Reply, frozen=True):
@@ -163,6 +265,31 @@ class Devices(Reply, frozen=True):
     devices: tuple[Device, ...]
 
 
+class Parameters(Reply, frozen=True):
+    tuning: Tuning
+
+
+class TuningEntries(Reply, frozen=True):
+    entries: tuple[TuningEntry, ...]
+
+
+class Runtimes(Reply, frozen=True):
+    measurements: tuple[Measurement, ...]
+    pruned: int = 0
+
+
+class Pins(Reply, frozen=True):
+    pins: tuple[PinEntry, ...]
+
+
+class Bundled(Reply, frozen=True):
+    summary: BundleSummary
+
+
+class Misses(Reply, frozen=True):
+    misses: tuple[Miss, ...]
+
+
 class Done(Reply, frozen=True):
     count: int = 0
 
@@ -175,16 +302,17 @@ class Failure(Reply, frozen=True):
 
     @classmethod
     def of(cls, error: CompiledError) -> Failure:
-        return cls(error.code, _encodable(error.message), error.reason, _encodable(error.log))
+        return cls(error.code, encodable(error.message), error.reason, encodable(error.log))
 
     def error(self) -> CompiledError:
         return error_class(self.code)(self.message, log=self.log, reason=self.reason)
 
 
-def _encodable(text: str) -> str:
-    # A file name that is not UTF-8 leaves surrogates, which msgpack strings cannot hold.
-    return text.encode(errors="backslashreplace").decode()
-
-
 TO_DAEMON: tuple[type[Message], ...] = (Hello, Files, Cancel, *Request.__subclasses__())
-TO_CLIENT: tuple[type[Message], ...] = (Heartbeat, NeedFiles, Progress, *Reply.__subclasses__())
+TO_CLIENT: tuple[type[Message], ...] = (
+    Heartbeat,
+    NeedFiles,
+    Data,
+    Progress,
+    *Reply.__subclasses__(),
+)

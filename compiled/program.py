@@ -13,6 +13,7 @@ from compiled import messages as m
 from compiled.backends.opencl import driver, options
 from compiled.calls.programs import Inputs
 from compiled.errors import CompiledError
+from compiled.records import Launch
 from compiled.scan import scan
 
 _SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
@@ -27,10 +28,16 @@ class BuiltProgram(cl.Program):
         self.origin = origin
         self.passed_through = ""
         self.parameters: Mapping[str, int] = {}
+        self.device_parameters: Mapping[cl.Device, Mapping[str, int]] = {}  # twins can differ
+        self.launches: tuple[Launch, ...] = ()  # if a pin was served
         self.digests: tuple[str, ...] = ()
         self.closed = False  # no file or setting outside `inputs` can outdate it
         self._logs: dict[cl.Device, str] = {}
         self._attributes: dict[str, str] = {}
+
+    def answers(self, built: Sequence[m.Built]) -> bool:
+        """Whether loading these replies would give this program again."""
+        return (self.digests, self.launches) == (tuple(b.digest for b in built), built[0].launches)
 
     def get_info(self, arg: cl.program_info) -> object:
         source = self.inputs.wanted.source
@@ -97,7 +104,8 @@ def load(
     except cl.Error:
         return None
     program = BuiltProgram(inner, inputs, built[0].origin)
-    program.parameters = built[0].parameters
+    program.parameters, program.launches = built[0].parameters, built[0].launches
+    program.device_parameters = {d: b.parameters for d, b in zip(devices, built, strict=True)}
     program.digests = tuple(each.digest for each in built)
     program.closed = all(each.closed for each in built)
     logs = (each.log.decode(errors="replace") for each in built)
@@ -125,6 +133,7 @@ def build(
     program = BuiltProgram(inner, inputs, "compiled")
     program.passed_through = reason
     program.parameters = request.parameters
+    program.device_parameters = dict.fromkeys(devices, request.parameters)
     program.closed = (
         inputs.wanted.source is not None
         and not parsed.unsupported

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 import pyopencl as cl
 
 from compiled import client as clients
-from compiled.calls import programs
+from compiled.calls import Steps, programs
+from compiled.calls.artifacts import Policy
 from compiled.errors import RequestError
+from compiled.kernel_cache import KernelCache
 from compiled.options import GivenOptions, split
 from compiled.program import BuiltProgram
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from compiled.client import Client
 
 _KEPT_WITHOUT_OWNER = 2
+_IDENTITY = "inputs", "digests", "launches"
 _lock = threading.RLock()
 _global: OrderedDict[int, ProgramCache] = OrderedDict()
 
@@ -57,6 +60,7 @@ class ProgramCache:
         self._client = client
         self._programs: OrderedDict[object, cl.Program] = OrderedDict()
         self._owner = weakref.ref(context)
+        self.kernels = KernelCache(self)
 
     @classmethod
     def for_context(cls, context: cl.Context) -> ProgramCache:
@@ -75,6 +79,10 @@ class ProgramCache:
                 cache._owner = weakref.ref(context)
             _global.move_to_end(context.int_ptr)
             return cache
+
+    @property
+    def client(self) -> Client:
+        return self._client or clients.default()
 
     @property
     def size(self) -> int:
@@ -99,6 +107,13 @@ class ProgramCache:
 
         A program that was inserted is returned as it is, if its source is `source` or unknown.
         """
+        client = self.client
+        return client.run(self.obtain(client.policy, name, source, options))
+
+    def obtain(
+        self, policy: Policy, name: str, source: str | bytes, options: GivenOptions
+    ) -> Steps[cl.Program]:
+        """`get_or_build`, as steps for either client."""
         wanted = programs.wanted_source(source, options, routine=name)
         key = name, wanted.options
         held = self.lookup(key)
@@ -106,8 +121,7 @@ class ProgramCache:
             text = source if isinstance(source, str) else source.decode(errors="replace")
             if held.source in ("", text):
                 return held
-        client = self._client or clients.default()
-        return client.run(programs.obtain(client.policy, self, {key: wanted}))[key]
+        return (yield from programs.obtain(policy, self, {key: wanted}))[key]
 
     def remove(self, name: str, options: GivenOptions = "") -> bool:
         with _lock:
@@ -121,9 +135,10 @@ class ProgramCache:
         """Drop the programs, here and in the daemon's program cache, and let the context go."""
         with _lock:
             self._programs.clear()
+            self.kernels.clear()
             if _global.get(self.context.int_ptr) is self:
                 del _global[self.context.int_ptr]
-        (self._client or clients.default()).close_context(self.name)
+        self.client.close_context(self.name)
 
     def lookup(self, key: object) -> cl.Program | None:
         with _lock:
@@ -137,7 +152,7 @@ class ProgramCache:
         with _lock:
             held = self._programs.get(key)
             if isinstance(held, BuiltProgram) and (program.digests or program.closed):
-                same = (held.inputs, held.digests) == (program.inputs, program.digests)
+                same = all(getattr(held, each) == getattr(program, each) for each in _IDENTITY)
                 program = held if same else program
             self._put(key, program)
             return program

@@ -27,6 +27,7 @@ class Device(Record, frozen=True):
     library: bytes  # the driver's file
     files: tuple[bytes, ...]  # the files that make up the compiler
     traits: tuple[str, ...]  # capabilities that the compiler sees
+    board: str = ""  # where `name` is only the chip's
     # The daemon fills in the rest.
     id: str = ""  # such as "opencl:0"
     driver: str = ""  # digest of the compiler build
@@ -74,6 +75,7 @@ class Routine(Record, frozen=True):
     devices: tuple[str, ...] = ()
     parameters: dict[str, int] = {}
     search: dict[str, tuple[int, ...]] = {}
+    kernels: tuple[str, ...] = ()  # more kernels of the tuning database whose parameters it takes
 
 
 class Query(Record, frozen=True):
@@ -103,6 +105,7 @@ class CacheEntry(Record, frozen=True):
     context: str = ""
     options: str = ""
     state: str = "ready"  # building | ready | failed
+    pinned: bool = False
 
 
 class Outcome(Record, frozen=True):
@@ -115,3 +118,95 @@ class Outcome(Record, frozen=True):
     status: str  # compiled | cached | skipped | failed
     seconds: float = 0.0
     detail: str = ""
+
+
+class TuningEntry(Record, frozen=True):
+    """A kernel's parameters for some devices. An empty precision or platform stands for any."""
+
+    kernel: str
+    parameters: dict[str, int]
+    precision: str = ""
+    vendor: str = "default"
+    type: str = "default"
+    architecture: str = "default"
+    device: str = "default"
+    platform: str = ""
+    slot: str = ""  # an override is for one twin alone
+    source: str = "config"  # override | tuned | imported | config | default
+    part: str = ""  # the tuner run that it came from; runs for one device are merged
+    problem: str = ""  # that run's arguments
+    time: float = 0.0  # and its best time
+
+
+class Tuning(Record, frozen=True):
+    """The parameters in force for a kernel on a device, and the entry that gave them."""
+
+    kernel: str
+    precision: str
+    device: str
+    parameters: dict[str, int]
+    source: str
+    entry: TuningEntry
+    missing: tuple[str, ...] = ()  # of a kernel that is tuned in parts, until all are imported
+
+
+class Tensor(Record, frozen=True):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: str
+
+
+class Shapes(Record, frozen=True):
+    """What a routine is called with. `compiled.shapes` makes one from arrays."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...] = ()
+
+
+class Measurement(Record, frozen=True):
+    """How fast a routine ran with one choice of options and parameters."""
+
+    routine: str
+    shapes: Shapes
+    device: str
+    options: tuple[str, ...]
+    parameters: dict[str, int]
+    median: float
+    samples: int
+
+
+class Launch(Record, frozen=True):
+    """One kernel of a program, with the sizes to enqueue it with."""
+
+    kernel: str
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None = None
+
+
+class PinEntry(Record, frozen=True):
+    routine: str
+    shapes: Shapes
+    device: str
+    launches: tuple[Launch, ...]
+    digest: str
+
+
+class Miss(Record, frozen=True):
+    """Why something was compiled."""
+
+    time: float
+    program: str
+    device: str
+    reason: str
+    differences: tuple[str, ...] = ()  # from the nearest earlier build
+    digest: str = ""
+    nearest: str = ""
+
+
+class BundleSummary(Record, frozen=True):
+    binaries: int = 0
+    tuning: int = 0
+    runtimes: int = 0
+    pins: int = 0
+    recipes: int = 0
+    warnings: tuple[str, ...] = ()

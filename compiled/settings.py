@@ -73,3 +73,8 @@ def variables(prefixes: tuple[bytes, ...]) -> tuple[bytes, ...]:
     """NAME=value for each variable whose name begins with one of `prefixes`."""
     environ = os.environb
     return tuple(sorted(b"%s=%s" % (n, environ[n]) for n in environ if n.startswith(prefixes)))
+
+
+def read_only_dirs() -> list[str]:
+    given = os.environ.get("COMPILED_READ_ONLY_DIRS", "").split(":")
+    return [os.path.abspath(each) for each in given if each]

@@ -14,3 +14,8 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def encodable(text: str) -> str:
+    # A file name that is not UTF-8 leaves surrogates, which msgpack strings cannot hold.
+    return text.encode(errors="backslashreplace").decode()

@@ -78,3 +78,10 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return path
+
+
+def other_pocl():
+    """A PoCL of another version than the system's. `.ci/run` installs one."""
+    library = os.environ.get("COMPILED_TEST_OTHER_POCL", "")
+    require(os.path.exists(library), "COMPILED_TEST_OTHER_POCL names no second libpocl.so")
+    return library

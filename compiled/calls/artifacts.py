@@ -15,6 +15,7 @@ from compiled.artifact import Artifact, Headers, Spec, as_bytes
 from compiled.calls import Ask, GivenDevice, Steps
 from compiled.errors import CompiledError, CompileError, RequestError, UnavailableError
 from compiled.options import GivenOptions, split
+from compiled.records import Shapes
 
 log = logging.getLogger("compiled")
 _DISABLED = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
@@ -53,7 +54,7 @@ def checked_source(source: object) -> bytes:
     return as_bytes(source) if isinstance(source, str) else bytes(source)
 
 
-def _request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
+def build_request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
     compiler = backends.get(spec.backend)
     return m.Build(
         source=checked_source(spec.source),
@@ -67,6 +68,8 @@ def _request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
         routine=spec.routine,
         precision=spec.precision and routines.precision_name(spec.precision),
         export=spec.export,
+        shapes=spec.shapes,
+        best=spec.best,
         environment=environment,
     )
 
@@ -95,16 +98,19 @@ def compile_one(
     routine: str = "",
     precision: str = "",
     export: bool = True,
+    shapes: Shapes | None = None,
+    best: bool = False,
 ) -> Steps[Artifact]:
     """Get the binary of `source` for one device, from a cache or by compiling it.
 
     `headers` maps include names to their text. `name` is what the log calls the source.
-    `context`, `routine` and `precision` label the entry and change nothing in the build.
+    `context`, `routine` and `precision` label the entry. With `routine` and `shapes`, a pin for
+    them is served instead, and `best` adds the fastest options that were measured for them.
     With `export=False`, a PoCL binary leaves code generation to the launch, as a source build does.
     """
     labels = name, context, routine, precision
-    spec = Spec(source, options, backend, device, arch, headers, *labels, export)
-    request = _request(spec, calls.environment())
+    spec = Spec(source, options, backend, device, arch, headers, *labels, export, shapes, best)
+    request = build_request(spec, calls.environment())
     (reply,) = yield from send_builds([request])
     return (yield from _artifact(policy, request, reply))
 
@@ -117,7 +123,7 @@ def compile_many(
     The first error is raised when all are done. With `return_errors`, each stands in its place.
     """
     environment = calls.environment()
-    requests = [_request(s if isinstance(s, Spec) else Spec(s), environment) for s in specs]
+    requests = [build_request(s if isinstance(s, Spec) else Spec(s), environment) for s in specs]
     order = sorted(range(len(requests)), key=lambda index: -len(requests[index].source or b""))
     replies = dict(zip(order, (yield from send_builds([requests[i] for i in order])), strict=True))
     results: list[Artifact | CompiledError] = []
@@ -140,6 +146,8 @@ def compile_routine(
     options: GivenOptions = "",
     parameters: Mapping[str, int] | None = None,
     context: str = "",
+    shapes: Shapes | None = None,
+    best: bool = False,
 ) -> Steps[Artifact]:
     """Get the binary of a routine from the daemon's config or the catalogue."""
     request = m.Build(
@@ -149,6 +157,8 @@ def compile_routine(
         routine=routine,
         precision=precision and routines.precision_name(precision),
         parameters=dict(parameters or {}),
+        shapes=shapes,
+        best=best,
         environment=calls.environment(),
     )
     (reply,) = yield from send_builds([request])

@@ -19,6 +19,7 @@ from compiled.calls.artifacts import (
 )
 from compiled.errors import RequestError
 from compiled.options import GivenOptions, extend, split
+from compiled.records import Shapes
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -37,6 +38,8 @@ class Wanted(NamedTuple):
     routine: str = ""
     precision: str = ""
     parameters: tuple[tuple[str, int], ...] = ()
+    shapes: Shapes | None = None
+    best: bool = False
 
 
 class Inputs(NamedTuple):
@@ -106,6 +109,8 @@ def _requests(cache: ProgramCache, inputs: Inputs, held: BuiltProgram | None) ->
     devices = _devices(cache, wanted)
     # Binaries are loaded all at once, so with several devices each is sent.
     have = held.digests[0] if held and held.digests and len(devices) == 1 else ""
+    if wanted.shapes:  # a pin can change its launches and keep its binary
+        have = ""
     return [
         m.Build(
             source=source,
@@ -117,6 +122,8 @@ def _requests(cache: ProgramCache, inputs: Inputs, held: BuiltProgram | None) ->
             precision=wanted.precision,
             parameters=dict(wanted.parameters),
             have=have,
+            shapes=wanted.shapes,
+            best=wanted.best,
             environment=environment,
         )
         for device in devices
@@ -141,7 +148,7 @@ def _program(
         reason = failures[0].reason
     else:
         built = [calls.expect(reply, m.Built) for reply in replies]
-        if held and held.digests == tuple(each.digest for each in built):
+        if held and held.answers(built):
             return held
         load = functools.partial(programs.load, cache.context, devices, inputs, built)
         if program := (yield from calls.work(load)):
@@ -195,8 +202,13 @@ def get_routine(
     options: GivenOptions = "",
     parameters: Mapping[str, int] | None = None,
     devices: Sequence[cl.Device] | None = None,
+    shapes: Shapes | None = None,
+    best: bool = False,
 ) -> Steps[BuiltProgram]:
-    """The program of a routine from the daemon's config or the catalogue."""
+    """The program of a routine from the daemon's config or the catalogue.
+
+    A pin for `shapes` is served instead. `best` takes the fastest options measured for them.
+    """
     wanted = Wanted(
         None,
         split(options),
@@ -204,5 +216,7 @@ def get_routine(
         routine=routine,
         precision=precision and routines.precision_name(precision),
         parameters=tuple(sorted((parameters or {}).items())),
+        shapes=shapes,
+        best=best,
     )
     return (yield from _obtain_in_context(policy, context, [wanted]))[0]

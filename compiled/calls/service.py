@@ -11,7 +11,7 @@ from compiled import messages as m
 from compiled.calls import Steps
 from compiled.calls.artifacts import Policy
 from compiled.errors import ConfigError
-from compiled.records import Device, Outcome, Routine
+from compiled.records import Device, Miss, Outcome, Routine
 from compiled.transport.session import OnProgress
 
 
@@ -29,6 +29,17 @@ def devices(_: Policy, selector: str = "all") -> Steps[list[Device]]:
 def stop(_: Policy) -> Steps[None]:
     """Have the daemon finish what clients wait for, and exit. Returns when it has let go."""
     yield from calls.ask(m.Stop(), m.Done, may_start=False)
+
+
+def prewarm_recorded(_: Policy, *, on_progress: OnProgress | None = None) -> Steps[list[Outcome]]:
+    """Build for today's devices what was asked for before, the most used first."""
+    request = m.Prewarm(recorded=True, environment=calls.environment())
+    return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)
+
+
+def why(_: Policy, limit: int = 10) -> Steps[list[Miss]]:
+    """The latest misses, the newest first, each with how it differs from the nearest build."""
+    return list((yield from calls.ask(m.Why(limit), m.Misses)).misses)
 
 
 def prewarm(

@@ -102,15 +102,18 @@ def _describe(file: str, result: Artifact | CompiledError) -> dict[str, object]:
 @click.command()
 @click.option("--config", metavar="FILE", help="The config, instead of the one in force.")
 @click.option("--catalogue", is_flag=True, help="Build the routines that ship with compiled.")
+@click.option("--recorded", is_flag=True, help="Build what was asked for before.")
 @json_option
-def prewarm(config: str | None, catalogue: bool, as_json: bool) -> None:
+def prewarm(config: str | None, catalogue: bool, recorded: bool, as_json: bool) -> None:
     """Build every routine for every device, and return when all is stored."""
     started = time.monotonic()
     outcomes: list[Outcome] = []
-    with Client(config=config) as client, _progress_bar() as on_progress:
+    with Client(config=config) as client, progress_bar() as on_progress:
         if catalogue:
             outcomes += client.prewarm(configs.catalogue(), on_progress=on_progress)
-        if config or not catalogue:
+        if recorded:
+            outcomes += client.prewarm_recorded(on_progress=on_progress)
+        if config or not (catalogue or recorded):
             outcomes += client.prewarm(config, on_progress=on_progress)
     seconds = time.monotonic() - started
     totals = {status: sum(each.status == status for each in outcomes) for status in _STATUSES}
@@ -125,7 +128,7 @@ def prewarm(config: str | None, catalogue: bool, as_json: bool) -> None:
 
 
 @contextlib.contextmanager
-def _progress_bar() -> Iterator[OnProgress | None]:
+def progress_bar() -> Iterator[OnProgress | None]:
     if not sys.stderr.isatty():
         yield None
         return

@@ -1,4 +1,4 @@
-"""ls and clear."""
+"""ls, clear and why."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import click
 from compiled.calls.caches import Filters
 from compiled.cli.output import json_option, print_json, print_table
 from compiled.client import Client
+from compiled.text import one_line
 from compiled.units import show_size
 
 
@@ -46,7 +47,7 @@ def ls(as_json: bool, **filters: Unpack[Filters]) -> None:
                 ", ".join(entry.routines) or f"({', '.join(entry.kernels[:3])})",
                 entry.precision,
                 entry.context,
-                entry.state,
+                "pinned" if entry.pinned else entry.state,
                 show_size(entry.size),
                 f"{entry.seconds:.2f} s",
                 time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used)),
@@ -69,4 +70,24 @@ def clear(as_json: bool, **filters: Unpack[Filters]) -> None:
         click.echo(f"removed {removed} {'entry' if removed == 1 else 'entries'}")
 
 
-COMMANDS = ls, clear
+@click.command()
+@click.option("-n", "--limit", type=click.IntRange(1, 1000), default=10, show_default=True)
+@json_option
+def why(limit: int, as_json: bool) -> None:
+    """Explain the latest misses, the newest first."""
+    with Client() as client:
+        misses = client.why(limit)
+    if as_json:
+        print_json(misses)
+        return
+    for miss in misses:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(miss.time))
+        where = f" on {miss.device}" if miss.device else ""
+        click.echo(one_line(f"{when}  {miss.program}{where}: {miss.reason}"))
+        for difference in miss.differences:
+            click.echo(f"    {one_line(difference)}")
+    if not misses:
+        click.echo("no miss is recorded")
+
+
+COMMANDS = ls, clear, why

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compiled import codec, files
 from compiled import messages as m
 from compiled.errors import ProtocolError
 
-OnProgress = Callable[[m.Progress], None]
+OnProgress = Callable[[Any], None]  # takes Progress, or Data during an export
 _WINDOW = 256  # open requests; well under the daemon's limit for a connection
 
 
@@ -72,9 +72,10 @@ class Session:
                 call.on_reply(message)
                 self._fill_window()
             elif isinstance(message, m.NeedFiles):
-                answer = m.Files(message.serial, tuple(map(files.read, message.paths)))
+                read = (files.read(path, message.piece) for path in message.paths)
+                answer = m.Files(message.serial, tuple(read))
                 self.outgoing += codec.encode(request_id, answer)
-            elif isinstance(message, m.Progress) and call.on_progress:
+            elif isinstance(message, m.Progress | m.Data) and call.on_progress:
                 call.on_progress(message)
 
     def _fill_window(self) -> None:

@@ -10,6 +10,7 @@ from compiled import messages as m
 from compiled.records import File
 
 OWNER = os.geteuid()
+SHARED = -1  # in place of a uid: stored by the owner, and in force for all users
 
 
 class Caller:
@@ -22,8 +23,15 @@ class Caller:
     def trusted(self) -> bool:
         return self.uid in (OWNER, 0)
 
-    async def read(self, paths: Sequence[bytes]) -> Sequence[File | None]:
-        return tuple(map(files.read, paths))
+    @property
+    def scope(self) -> int:
+        """Whose tuning data its changes go to."""
+        return SHARED if self.trusted else self.uid
+
+    async def read(
+        self, paths: Sequence[bytes], piece: tuple[int, int] | None = None
+    ) -> Sequence[File | None]:
+        return tuple(files.read(path, piece) for path in paths)
 
     async def tell(self, news: m.Message) -> None:
         """Send a message that does not end the request."""

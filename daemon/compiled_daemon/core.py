@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from cachetools import LRUCache
 
 from compiled import config as configs
+from compiled import settings
 from compiled.config import Config
 from compiled.errors import RequestError, unknown
-from compiled.records import Routine
+from compiled.records import Miss, Routine, TuningEntry
 from compiled_daemon.caches.binaries import Binaries
 from compiled_daemon.caches.programs import Programs
 from compiled_daemon.caller import DAEMON, Caller
 from compiled_daemon.counters import Counters
+from compiled_daemon.database.parameters import Parameters
+from compiled_daemon.database.pins import Pins
+from compiled_daemon.database.recipes import Recipes
+from compiled_daemon.database.runtimes import Runtimes
+from compiled_daemon.database.schema import tuning_database
 from compiled_daemon.farm import budget
 from compiled_daemon.farm.builder import Builder
 from compiled_daemon.farm.pool import Pool
@@ -38,11 +46,30 @@ class Core:
         self.pool = Pool(config, count, folders.scratch, self.counters)
         self.inventory = Inventory(self.pool)
         self.snapshots = Snapshots(config.limits)
-        self.binaries = Binaries(folders.cache, config.cache, self.counters)
+        lower = [Path(each) for each in (*config.cache.read_only, *settings.read_only_dirs())]
+        self.database = tuning_database(folders, lower)
+        self.parameters = Parameters(self.database)
+        self.runtimes = Runtimes(self.database)
+        self.pins = Pins(self.database)
+        self.recipes = Recipes(folders, config.cache.recipe_size)
+        self.binaries = Binaries(
+            folders.cache, lower, config.cache, self.counters, self.pins.digests
+        )
+        self.passes: deque[tuple[int, Miss]] = deque(maxlen=200)  # the latest, by user
         self.programs = Programs(config.cache.programs)
-        self.builder = Builder(self.binaries, self.pool, self.counters)
+        self.builder = Builder(self.binaries, self.pool, self.counters, self.recipes)
         self.routines = {each.name: each for each in (*configs.catalogue(), *config.routines)}
         self.lent_routines: LRUCache[tuple[int, str], Routine] = LRUCache(8192)  # by user
+
+    def known_routine(self, name: str, caller: Caller) -> Routine | None:
+        return self.lent_routines.get((caller.uid, name)) or self.routines.get(name)
+
+    def fixed_tuning(self, kernel: str, routine: Routine | None) -> list[TuningEntry]:
+        """The entries that come from the config, and from the routine of the kernel's name."""
+        entries = [each for each in self.config.tuning_entries if each.kernel == kernel]
+        if routine and routine.parameters:
+            entries.append(TuningEntry(kernel, routine.parameters, source="default"))
+        return entries
 
     def routine(self, name: str, caller: Caller) -> tuple[Routine, Caller]:
         """The routine of that name, and who reads its files."""
@@ -58,3 +85,5 @@ class Core:
         self.pool.close()
         await self.builder.flights.cancel()
         await self.binaries.close()
+        await self.recipes.close()
+        self.database.close()

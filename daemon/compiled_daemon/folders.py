@@ -16,6 +16,8 @@ from compiled import settings
 from compiled.errors import ConfigError
 from compiled_daemon.logs import log
 
+_LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
+
 
 def host_name() -> str:
     return re.sub(r"[^\w.-]", "_", socket.gethostname()).lstrip(".") or "localhost"
@@ -43,6 +45,20 @@ def _standard(kind: str, service: bool) -> Path:
     return _usable(settings.runtime_dir() / kind)
 
 
+def _is_local(folder: Path) -> bool:
+    """Whether it lies on a kind of file system that only one kernel can mount."""
+    number = f"{os.major(folder.stat().st_dev)}:{os.minor(folder.stat().st_dev)}"
+    longest, kind = "", ""
+    with open("/proc/self/mountinfo", errors="replace") as mounts:
+        for words in map(str.split, mounts):
+            point = words[4].replace("\\040", " ")
+            if words[2] == number:
+                return words[words.index("-") + 1] in _LOCAL
+            if folder.resolve().is_relative_to(point) and len(point) >= len(longest):
+                longest, kind = point, words[words.index("-") + 1]
+    return kind in _LOCAL
+
+
 class Folders:
     """`cache` may be shared by hosts, so whatever is locked lies in a folder for one host."""
 
@@ -55,6 +71,11 @@ class Folders:
         else:
             self.cache, self.state = _standard("cache", service), _standard("state", service)
         self.host = _usable(self.cache / "hosts" / host_name())
+        # A container has a new host name each time, and finds its data in a folder given to it.
+        self.local = _is_local(self.state)
+        given = chosen or (service and "STATE_DIRECTORY" in os.environ)
+        common = given and self.local
+        self.databases = self.state if common else _usable(self.state / "hosts" / host_name())
         self._sweep()
         self.scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=self.host))
         self._held = os.open(self.scratch, os.O_RDONLY)
@@ -74,6 +95,11 @@ class Folders:
                 pass
             finally:
                 os.close(descriptor)
+
+    def under_former_name(self, file: str) -> Path | None:
+        """The latest such database that this machine wrote under another host name."""
+        others = self.state.glob(f"hosts/*/{file}") if self.local else ()
+        return max(others, key=lambda path: path.stat().st_mtime, default=None)
 
     def close(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

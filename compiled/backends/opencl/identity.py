@@ -128,4 +128,5 @@ def _describe(device: cl.Device, index: int, twins_before: int) -> Device:
         library=library,
         files=tuple(dict.fromkeys(filter(None, files))),
         traits=tuple(traits),
+        board=_ask(device, "board_name_amd") or "" if architecture == device.name else "",
     )

@@ -24,8 +24,17 @@ _LOW_WATER = 0.9  # of the limit, so that a full store is not scanned for each n
 
 
 class Binaries:
-    def __init__(self, folder: Path, config: Cache, counters: Counters) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        read_only: Iterable[Path],
+        config: Cache,
+        counters: Counters,
+        pinned: Callable[[], set[str]],
+    ) -> None:
         self.disk = Disk(folder)
+        self.lower = [Disk(each) for each in read_only]
+        self._pinned = pinned
         self.disk_bytes = 0
         self.disk_entries = 0
         self._counters = counters
@@ -47,17 +56,24 @@ class Binaries:
         return self.memory.get(digest)
 
     async def from_disk(self, digest: str) -> Entry | None:
-        data = await self.disk.read(digest)
-        if data is None:
-            return None
-        try:
-            entry = entries.decode(data, digest)
-        except DamagedError as error:
-            log.warning("dropping the entry %s: %s", digest[:12], error)
-            await self.remove([digest], "damaged")
-            return None
-        self._remember(entry)
-        return entry
+        for disk in self._disks(digest):
+            if (data := await disk.read(digest)) is None:
+                continue
+            try:
+                entry = entries.decode(data, digest)
+            except DamagedError as error:
+                log.warning("ignoring %s: %s", disk.path(digest), error)
+                await self.remove([digest], "damaged")
+                continue
+            self._remember(entry)
+            return entry
+        return None
+
+    def _disks(self, digest: str) -> list[Disk]:
+        return [self.disk] if digest in self._refusals else [self.disk, *self.lower]
+
+    def on_disk(self, digest: str) -> bool:
+        return any(disk.size_of(digest) is not None for disk in self._disks(digest))
 
     async def get(self, digest: str) -> tuple[Entry | None, str]:
         if entry := self.in_memory(digest):
@@ -76,7 +92,7 @@ class Binaries:
     async def store(self, entry: Entry) -> bool:
         """Write to disk, and say whether that worked. A build succeeds either way."""
         digest, data = entry.meta.digest, entries.encode(entry)
-        if len(data) > self._config.max_size:
+        if len(data) > self._config.max_size and digest not in self._pinned():
             return False
         before = self.disk.size_of(digest)
         try:
@@ -136,10 +152,11 @@ class Binaries:
 
         def look() -> list[tuple[Stored, Meta]]:
             found = {d: (Stored(time.time(), e.size, d), e.meta) for d, e in held.items()}
-            for stored in self.disk.scan(prefix):
-                known = held.get(stored.digest)
-                if meta := (known.meta if known else self.disk.meta(stored.digest)):
-                    found[stored.digest] = stored, meta
+            for disk in (*self.lower, self.disk):
+                for stored in disk.scan(prefix):
+                    known = held.get(stored.digest)
+                    if meta := (known.meta if known else disk.meta(stored.digest)):
+                        found[stored.digest] = stored, meta
             matching = (each for each in found.values() if wanted(each[1]))
             return sorted(matching, key=lambda each: each[0], reverse=True)
 
@@ -158,16 +175,16 @@ class Binaries:
             self._gone[digest] = reason
 
     async def clear(self) -> int:
-        """Remove everything, also what is too damaged to be listed."""
+        """Remove all but pins, also what is too damaged to be listed."""
         stored = await asyncio.to_thread(lambda: [each.digest for each in self.disk.scan()])
-        digests = {*stored, *self.memory}
+        digests = {*stored, *self.memory} - self._pinned()
         await self.remove(digests, "removed")
         self._refusals.clear()
         return len(digests)
 
     async def refuse(self, digest: str) -> None:
         """A driver would not load this binary. It gets one more build."""
-        if self.in_memory(digest) or self.disk.size_of(digest) is not None:
+        if self.in_memory(digest) or self.on_disk(digest):
             self.memory.pop(digest, None)
             self._refusals[digest] = self._refusals.get(digest, 0) + 1
             await self.remove([digest], "refused")
@@ -187,12 +204,14 @@ class Binaries:
         async with self._trimming:
             uses = dict(self._uses)
             self.disk_bytes, self.disk_entries, victims = await asyncio.to_thread(
-                self._survey, uses, share
+                self._survey, uses, self._pinned(), share
             )
             await self._remove(victims, "evicted")
             self._counters.evictions += len(victims)
 
-    def _survey(self, uses: dict[str, float], share: float) -> tuple[int, int, list[str]]:
+    def _survey(
+        self, uses: dict[str, float], pinned: set[str], share: float
+    ) -> tuple[int, int, list[str]]:
         total = count = 0
         for each in self.disk.scan():
             total, count = total + each.size, count + 1
@@ -200,12 +219,14 @@ class Binaries:
         victims: list[str] = []
         if total > limit:
             excess = total - limit * _LOW_WATER
-            for each in sorted(self.disk.scan(), key=lambda s: uses.get(s.digest, s.used)):
+            by_use = sorted(self.disk.scan(), key=lambda s: uses.get(s.digest, s.used))
+            for each in by_use:
                 # The newest stays if it fits: its caller was told that it is stored.
-                if excess <= 0 or (len(victims) == count - 1 and each.size <= limit):
+                if excess <= 0 or (each is by_use[-1] and each.size <= limit):
                     break
-                victims.append(each.digest)
-                excess -= each.size
+                if each.digest not in pinned:
+                    victims.append(each.digest)
+                    excess -= each.size
         return total, count, victims
 
     async def close(self) -> None:

@@ -11,6 +11,7 @@ from compiled.errors import BuildLimitError, CompilerCrashError, UnservableError
 from compiled_daemon.caches.binaries import Binaries
 from compiled_daemon.caches.entry import Entry, Meta
 from compiled_daemon.counters import Counters
+from compiled_daemon.database.recipes import Recipes
 from compiled_daemon.farm.flights import Flights, Found
 from compiled_daemon.farm.pool import Pool
 from compiled_daemon.farm.queues import Priority, Queues, Ticket
@@ -22,7 +23,10 @@ _GRUDGE_SECONDS = 600
 
 
 class Builder:
-    def __init__(self, binaries: Binaries, pool: Pool, counters: Counters) -> None:
+    def __init__(
+        self, binaries: Binaries, pool: Pool, counters: Counters, recipes: Recipes
+    ) -> None:
+        self._recipes = recipes
         self.queues = Queues(pool.budget)
         self.flights = Flights(self.queues)
         self._binaries = binaries
@@ -40,6 +44,7 @@ class Builder:
             work = functools.partial(self._produce, order, ticket)
             entry, origin = await self.flights.join(order.digest, ticket, work)
         self._binaries.used(entry, order.label)
+        self._recipes.note(order, entry.meta, uses=priority is Priority.WAITING)
         self._counters.served(origin, entry.meta.seconds)
         return entry, origin
 
@@ -50,7 +55,8 @@ class Builder:
             raise UnservableError("the driver refuses its own binary", reason="refused")
         if failure := self.fatal.get((order.digest, order.export)):
             raise failure.error()
-        self._counters.missed(self._binaries.why_absent(order.digest))
+        reason = self._binaries.why_absent(order.digest)
+        self._counters.missed(reason)
         async with self.queues.slot(ticket):
             answer = await self._compile(order, ticket)
         device, product = order.target.device, answer.product
@@ -65,6 +71,8 @@ class Builder:
             labels=(order.label,),
         )
         entry = Entry(meta, product.binary)
+        if ticket.priority is not Priority.BACKGROUND:
+            self._recipes.note(order, meta, missed=reason)
         await self._binaries.add(entry)
         return entry, "compiled"
 

@@ -46,6 +46,9 @@ class Queues:
         self._lanes: dict[tuple[Priority, str, int], list[tuple[float, int, Ticket]]] = {}
         self._served: dict[str | int, int] = {}
         self._clock = itertools.count(1)
+        self._holds: dict[int, tuple[asyncio.TimerHandle, int]] = {}
+        self._starts = 0
+        self._quiet = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def slot(self, ticket: Ticket) -> AsyncIterator[None]:
@@ -67,6 +70,29 @@ class Queues:
             if ticket in self.queued:
                 self._push(ticket)
 
+    async def hold(self, client: int, seconds: float) -> None:
+        """Start only builds that a client waits for, and return when none runs."""
+        loop = asyncio.get_running_loop()
+        while True:
+            if client in self._holds:
+                self._holds[client][0].cancel()
+            self._holds[client] = loop.call_later(seconds, self.release, client), self._starts
+            if not self.running:
+                return
+            self._quiet.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._quiet.wait(), seconds / 2)
+
+    def release(self, client: int) -> int:
+        """How many builds began during the hold; 1 if it had run out, since then nobody knows."""
+        if client not in self._holds:
+            return 1
+        timer, starts = self._holds.pop(client)
+        timer.cancel()
+        count = self._starts - starts
+        self.dispatch()
+        return count
+
     def _push(self, ticket: Ticket) -> None:
         lane = self._lanes.setdefault(ticket.lane, [])
         heapq.heappush(lane, (-ticket.cost, next(self._clock), ticket))
@@ -75,6 +101,8 @@ class Queues:
     def dispatch(self) -> None:
         while self._lanes and len(self.running) < self.budget:
             key = self._next_lane()
+            if self._holds and key[0] is not Priority.WAITING:
+                break
             *_, ticket = heapq.heappop(self._lanes[key])
             if not self._lanes[key]:
                 del self._lanes[key]
@@ -82,10 +110,13 @@ class Queues:
                 self.queued.discard(ticket)
                 self.running.add(ticket)
                 self._served[ticket.client] = self._served[ticket.device] = next(self._clock)
+                self._starts += 1
                 ticket.started = time.monotonic()
                 ticket.turn.set_result(None)
-        if not self._lanes and not self.running:
-            self._served.clear()
+        if not self.running:
+            self._quiet.set()
+            if not self._lanes:
+                self._served.clear()
 
     def _next_lane(self) -> tuple[Priority, str, int]:
         """By priority; then clients take turns, and so do each client's devices."""

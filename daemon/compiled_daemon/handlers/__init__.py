@@ -8,12 +8,41 @@ from typing import Any
 from compiled import messages as m
 from compiled_daemon.caller import Caller
 from compiled_daemon.core import Core
-from compiled_daemon.handlers import build, caches, prewarm, service
+from compiled_daemon.handlers import (
+    build,
+    bundles,
+    caches,
+    pins,
+    prewarm,
+    recorded,
+    service,
+    tuning,
+    why,
+)
+
+
+async def _prewarm(core: Core, caller: Caller, request: m.Prewarm) -> m.Prewarmed:
+    handler = recorded.prewarm_recorded if request.recorded else prewarm.prewarm_routines
+    return await handler(core, caller, request)
+
 
 HANDLERS: dict[type[m.Message], Callable[[Core, Caller, Any], Awaitable[m.Reply]]] = {
     m.Build: build.build,
     m.Report: build.report,
-    m.Prewarm: prewarm.prewarm,
+    m.Prewarm: _prewarm,
+    m.GetParameters: tuning.get_parameters,
+    m.SetParameters: tuning.set_parameters,
+    m.ResetParameters: tuning.reset_parameters,
+    m.ImportParameters: tuning.import_parameters,
+    m.ListParameters: tuning.list_parameters,
+    m.RecordRuntime: tuning.record_runtime,
+    m.GetRuntimes: tuning.get_runtimes,
+    m.Hold: tuning.hold,
+    m.Pin: pins.pin,
+    m.GetPins: pins.get_pins,
+    m.Export: bundles.export,
+    m.Import: bundles.take_in,
+    m.Why: why.why,
     m.Get: caches.get,
     m.List: caches.list_entries,
     m.Remove: caches.remove,

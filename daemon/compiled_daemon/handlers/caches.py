@@ -105,7 +105,9 @@ async def _entries(core: Core, wanted: Filter) -> list[CacheEntry]:
     """Of the binary cache, unless the query is for programs alone."""
     if "binary" in wanted.caches:
         found = await core.binaries.find(wanted.digest, wanted.binary)
-        return [_line("binary", meta, wanted.labels(meta), s.size, s.used) for s, meta in found]
+        lines = (_line("binary", meta, wanted.labels(meta), s.size, s.used) for s, meta in found)
+        pinned = core.pins.digests()
+        return [replace(each, pinned=True) if each.digest in pinned else each for each in lines]
     return [
         replace(
             _line("program", p.meta, [Label(key.uid, key.routine, key.precision)], p.size, p.used),
@@ -145,6 +147,7 @@ async def remove(core: Core, caller: Caller, request: m.Remove) -> m.Done:
         core.programs.remove(lambda *_: True)
         return m.Done(await core.binaries.clear())
     digests = {meta.digest for _, meta in await core.binaries.find(wanted.digest, wanted.binary)}
+    digests -= core.pins.digests()
     await core.binaries.remove(digests, "removed")
     core.programs.remove(lambda _, program: program.meta.digest in digests)
     return m.Done(len(digests))

@@ -1,4 +1,4 @@
-"""Builds every routine for every device."""
+"""Builds every routine for every device, or any other list of programs."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ from compiled import options, routines, selectors
 from compiled.backend import Environment
 from compiled.errors import CompiledError, UnservableError
 from compiled.records import Device, Outcome, Routine
+from compiled.text import encodable
 from compiled_daemon.caller import DAEMON, Caller
 from compiled_daemon.core import Core
 from compiled_daemon.farm.queues import Priority
-from compiled_daemon.handlers.build import Plan, carry_out, counted, plan_routine
+from compiled_daemon.handlers.build import carry_out, counted
+from compiled_daemon.handlers.planning import plan_routine
 from compiled_daemon.keys.inventory import View
+from compiled_daemon.keys.order import Order
 from compiled_daemon.logs import log
 
 _AT_ONCE = 128  # builds in the queues, which bounds memory and open files
@@ -32,11 +35,11 @@ class Item(NamedTuple):
     """One program to prewarm. Without `plan`, its outcome is settled."""
 
     outcome: Outcome
-    plan: Callable[[], Awaitable[Plan]] | None = None
+    plan: Callable[[], Awaitable[Order]] | None = None
     rank: float | None = None  # the highest goes first; by default the longest build
 
 
-async def prewarm(core: Core, caller: Caller, request: m.Prewarm) -> m.Prewarmed:
+async def prewarm_routines(core: Core, caller: Caller, request: m.Prewarm) -> m.Prewarmed:
     wanted, reader = request.routines, caller
     if wanted is None:
         wanted, reader = core.config.routines or configs.catalogue(), DAEMON
@@ -82,7 +85,7 @@ async def routine_items(
             outcome = Outcome(routine.name, precision, options.show(variant), title(device), "")
             if precision and precision not in device.precisions:
                 detail = f"{device.name} has no {precision} precision"
-                items.append(Item(_settled(outcome, "skipped", detail)))
+                items.append(Item(settled(outcome, "skipped", detail)))
                 continue
             # A variant is the routine's own, so whoever reads the routine reads its folders too.
             varied = msgspec.structs.replace(routine, options=routine.options + variant)
@@ -113,12 +116,12 @@ async def _plan(
     view: View,
     device: Device,
     precision: str,
-) -> Plan:
+) -> Order:
     return await plan_routine(core, caller, reader, routine, view.target(device), precision, (), {})
 
 
-def _settled(outcome: Outcome, status: str, detail: str = "", seconds: float = 0.0) -> Outcome:
-    detail = detail.encode(errors="backslashreplace").decode()
+def settled(outcome: Outcome, status: str, detail: str = "", seconds: float = 0.0) -> Outcome:
+    detail = encodable(detail)
     return msgspec.structs.replace(outcome, status=status, detail=detail, seconds=seconds)
 
 
@@ -134,7 +137,7 @@ async def run(
         await caller.tell(m.Progress(next(done), len(items), outcome))
 
     await caller.tell(m.Progress(0, len(items)))
-    planned: list[tuple[float, int, Plan]] = []
+    planned: list[tuple[float, int, Order]] = []
     for index, item in enumerate(items):
         if item.plan is None:
             await settle(index, item.outcome)
@@ -142,7 +145,7 @@ async def run(
         try:
             plan = await item.plan()
         except CompiledError as error:
-            await settle(index, _settled(item.outcome, "failed", str(error)))
+            await settle(index, settled(item.outcome, "failed", str(error)))
         else:
             planned.append((_cost(core, plan) if item.rank is None else item.rank, index, plan))
         await asyncio.sleep(0)  # other clients' hits go between
@@ -157,20 +160,19 @@ async def run(
     return tuple(outcomes)
 
 
-def _cost(core: Core, plan: Plan) -> float:
-    return plan.order.job.size / _BYTES_PER_SECOND
+def _cost(core: Core, order: Order) -> float:
+    return core.recipes.seconds(order.content) or order.job.size / _BYTES_PER_SECOND
 
 
 async def _warm(
-    core: Core, plan: Plan, outcome: Outcome, priority: Priority, cost: float
+    core: Core, plan: Order, outcome: Outcome, priority: Priority, cost: float
 ) -> Outcome:
     try:
-        with counted(core):
+        with counted(core, DAEMON):
             entry, origin = await carry_out(core, plan, priority, cost=cost)
-        on_disk = core.binaries.disk.size_of(plan.order.digest) is not None
-        if not (on_disk or await core.binaries.store(entry)):
+        if not (core.binaries.on_disk(plan.digest) or await core.binaries.store(entry)):
             raise UnservableError("built, but not stored: the disk or `max_size` has no room")
     except CompiledError as error:
-        return _settled(outcome, "failed", str(error))
+        return settled(outcome, "failed", str(error))
     status = "compiled" if origin == "compiled" else "cached"
-    return _settled(outcome, status, seconds=entry.meta.seconds)
+    return settled(outcome, status, seconds=entry.meta.seconds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import os
@@ -18,7 +19,7 @@ from compiled import selectors
 from compiled.backend import Backend, Environment
 from compiled.errors import CompileError, UnservableError
 from compiled.records import Device, DeviceRef
-from compiled_daemon.caller import Caller
+from compiled_daemon.caller import DAEMON, Caller
 from compiled_daemon.farm.pool import Pool
 from compiled_daemon.farm.workers import Profile
 from compiled_daemon.logs import log
@@ -173,6 +174,13 @@ class Inventory:
     ) -> list[View]:
         every = map(backends.get, names or backends.names())
         return await asyncio.gather(*(self.view(each, environment, caller) for each in every))
+
+    async def refresh(self) -> None:
+        """Notice a changed driver without waiting for a request."""
+        for (name, environment), task in list(self._views.items()):
+            if task.done() and not task.cancelled() and not task.exception():
+                with contextlib.suppress(UnservableError):
+                    await self.view(backends.get(name), environment, DAEMON)
 
     async def _probe(self, backend: Backend, environment: Environment) -> View:
         profile = Profile(backend.name, environment, generation=self._generation)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from compiled import backend as backends
 from compiled.routines import Part
 from compiled_daemon.caches.entry import Label
-from compiled_daemon.keys.inventory import Target
+from compiled_daemon.keys.inventory import Target, digest_of
 from compiled_daemon.worker.jobs import Job
 
 
@@ -17,25 +18,11 @@ def binary_digest(target: Target, content: str) -> str:
     return hashlib.sha256(f"{target.compiler} {content}".encode()).hexdigest()
 
 
-class Order(NamedTuple):
-    digest: str
-    content: str  # the job's digest
-    job: Job
-    target: Target
-    label: Label
-    pid: int = 0
-    export: bool = False
-
-    @property
-    def title(self) -> str:
-        return f"{self.label.routine} {self.label.precision}".strip() or self.digest[:12]
-
-
 class Naming(NamedTuple):
     """What one caller calls the files of a job."""
 
-    parts: tuple[Part, ...]
-    renames: dict[bytes, bytes]
+    parts: tuple[Part, ...] = ()
+    renames: Mapping[bytes, bytes] = {}
 
     def render(self, log: bytes, target: Target) -> bytes:
         """Stored logs serve all callers, so each gets its own names put in."""
@@ -53,3 +40,24 @@ class Naming(NamedTuple):
         line = int(match[2])
         part = next((p for p in reversed(self.parts) if p.first_line <= line), self.parts[0])
         return b"%s%s%d" % (part.name, match[1], line - part.first_line + 1)
+
+
+class Order(NamedTuple):
+    digest: str
+    content: str  # the job's digest
+    job: Job
+    target: Target
+    label: Label
+    pid: int = 0
+    export: bool = False
+    parameters: Mapping[str, int] = {}
+    naming: Naming = Naming()
+
+    @classmethod
+    def of(cls, job: Job, target: Target, label: Label, pid: int = 0) -> Order:
+        content = digest_of(job)
+        return cls(binary_digest(target, content), content, job, target, label, pid)
+
+    @property
+    def title(self) -> str:
+        return f"{self.label.routine} {self.label.precision}".strip() or self.digest[:12]

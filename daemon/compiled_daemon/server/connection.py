@@ -47,11 +47,13 @@ class Exchange(Caller):
         self._id = request_id
         self._serials = itertools.count(1)
 
-    async def read(self, paths: Sequence[bytes]) -> Sequence[File | None]:
+    async def read(
+        self, paths: Sequence[bytes], piece: tuple[int, int] | None = None
+    ) -> Sequence[File | None]:
         serial = next(self._serials)
         answer: asyncio.Future[m.Files] = asyncio.get_running_loop().create_future()
         self.questions[serial] = answer
-        await self.tell(m.NeedFiles(serial, tuple(paths)))
+        await self.tell(m.NeedFiles(serial, tuple(paths), piece))
         files = (await answer).files
         if len(files) != len(paths):
             raise ProtocolError(f"asked for {len(paths)} files, but got {len(files)}")

@@ -15,9 +15,10 @@ from compiled.config import Config
 from compiled.version import __version__
 from compiled_daemon.core import Core
 from compiled_daemon.folders import Folders
-from compiled_daemon.handlers import prewarm
+from compiled_daemon.handlers import prewarm, recorded
 from compiled_daemon.logs import log
 from compiled_daemon.server.listener import Address, Server
+from compiled_daemon.tasks import Tasks
 
 _ON_DEMAND_IDLE_SECONDS = 600
 
@@ -67,9 +68,11 @@ class Life:
             os.dup2(2, 1)
         elif core.config.prewarm_on_start and core.config.routines:
             core.background.start(prewarm.at_start(core))
-        watch = asyncio.create_task(self._watch_idleness())
+        watches = Tasks()
+        watches.start(self._watch_idleness())
+        watches.start(recorded.follow_drivers(core, at_start=not self._arguments.on_demand))
         await self._stopping.wait()
-        watch.cancel()
+        await watches.cancel()
         await self._shut_down()
 
     def _interrupt(self) -> None:

@@ -1,0 +1,168 @@
+"""Calls on the tuning database. A change is on disk when its call returns."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from compiled import calls
+from compiled import messages as m
+from compiled.artifact import Headers, Spec
+from compiled.calls import GivenDevice, Steps
+from compiled.calls.artifacts import Policy, build_request
+from compiled.errors import RequestError
+from compiled.options import GivenOptions, split
+from compiled.records import Launch, Measurement, PinEntry, Shapes, Tuning, TuningEntry
+
+R = TypeVar("R", bound=m.Reply)
+
+
+def _ask(request: m.Request, device: GivenDevice, kind: type[R]) -> Steps[R]:
+    where: dict[str, Any] = {
+        "device": calls.device_choice(device),
+        "environment": calls.environment(),
+    }
+    return (yield from calls.ask(msgspec.structs.replace(request, **where), kind))
+
+
+def _integers(parameters: Mapping[str, int] | None) -> dict[str, int]:
+    """NumPy's integers will do too."""
+    result = {}
+    for name, value in (parameters or {}).items():
+        if not hasattr(value, "__index__") or abs(value) >= 1 << 63:
+            raise RequestError(f"the parameter {name} must be a 64-bit integer, not {value!r}")
+        result[name] = int(operator.index(value))
+    return result
+
+
+def get_parameters(
+    _: Policy, kernel: str, precision: str | int = "", device: GivenDevice = None
+) -> Steps[Tuning]:
+    """The parameters in force, and the entry that won. The precision is single by default."""
+    return (yield from _ask(m.GetParameters(kernel, str(precision)), device, m.Parameters)).tuning
+
+
+def override_parameters(
+    _: Policy,
+    kernel: str,
+    parameters: Mapping[str, int],
+    precision: str | int = "",
+    device: GivenDevice = None,
+) -> Steps[Tuning]:
+    """Set every parameter of a kernel, for one device and not its twins, from the next build on."""
+    request = m.SetParameters(kernel, _integers(parameters), str(precision))
+    return (yield from _ask(request, device, m.Parameters)).tuning
+
+
+def reset_parameters(
+    _: Policy,
+    kernel: str,
+    precision: str | int = "",
+    device: GivenDevice = None,
+    *,
+    results: bool = False,
+) -> Steps[int]:
+    """Remove a device's overrides, in all precisions by default, and return their number.
+
+    With `results`, what was tuned or imported for it goes too.
+    """
+    request = m.ResetParameters(kernel, str(precision), results=results)
+    return (yield from _ask(request, device, m.Done)).count
+
+
+def import_parameters(_: Policy, *files: str | os.PathLike[str]) -> Steps[list[TuningEntry]]:
+    """Import CLBlast's tuner files, all or none, and return the entries that they merge to."""
+    from compiled import tuner_files
+
+    entries = yield from calls.work(lambda: tuple(map(tuner_files.read, files)))
+    return list((yield from calls.ask(m.ImportParameters(entries), m.TuningEntries)).entries)
+
+
+def list_parameters(_: Policy, kernel: str | None = None) -> Steps[list[TuningEntry]]:
+    return list((yield from calls.ask(m.ListParameters(kernel), m.TuningEntries)).entries)
+
+
+def record_runtime(
+    _: Policy,
+    routine: str,
+    shapes: Shapes,
+    seconds: float | Iterable[float],
+    *,
+    options: GivenOptions = "",
+    parameters: Mapping[str, int] | None = None,
+    device: GivenDevice = None,
+) -> Steps[None]:
+    """Add one runtime, or several, to those of these options and parameters."""
+    request = m.RecordRuntime(
+        routine,
+        shapes,
+        tuple(map(float, seconds if isinstance(seconds, Iterable) else [seconds])),
+        options=tuple(each.decode(errors="replace") for each in split(options)),
+        parameters=_integers(parameters),
+    )
+    yield from _ask(request, device, m.Done)
+
+
+def top_options(
+    _: Policy,
+    routine: str,
+    shapes: Shapes | None = None,
+    count: int | None = None,
+    *,
+    device: GivenDevice = None,
+) -> Steps[list[Measurement]]:
+    """The `count` lowest medians for these shapes, or for each that was measured."""
+    request = m.GetRuntimes(routine, shapes, count=count)
+    return list((yield from _ask(request, device, m.Runtimes)).measurements)
+
+
+def best_options(
+    policy: Policy, routine: str, shapes: Shapes, *, device: GivenDevice = None
+) -> Steps[Measurement | None]:
+    return next(iter((yield from top_options(policy, routine, shapes, 1, device=device))), None)
+
+
+def prune_options(
+    _: Policy, routine: str, keep: int, shapes: Shapes | None = None, *, device: GivenDevice = None
+) -> Steps[int]:
+    """Delete all but the best `keep` for each shapes, and return how many went."""
+    request = m.GetRuntimes(routine, shapes, count=keep, prune=True)
+    return (yield from _ask(request, device, m.Runtimes)).pruned
+
+
+def pin(
+    _: Policy,
+    routine: str,
+    shapes: Shapes,
+    source: str | bytes,
+    launches: Iterable[Launch],
+    *,
+    options: GivenOptions = "",
+    headers: Headers | None = None,
+    backend: str = "opencl",
+    device: GivenDevice = None,
+) -> Steps[PinEntry]:
+    """Serve `source`, with its headers as they are now, for this routine, shapes and device."""
+    spec = Spec(source, options, backend, device, None, headers, routine=routine, shapes=shapes)
+    request = m.Pin(build_request(spec, calls.environment()), tuple(launches))
+    return (yield from calls.ask(request, m.Pins)).pins[0]
+
+
+def pins(
+    _: Policy,
+    routine: str | None = None,
+    shapes: Shapes | None = None,
+    *,
+    device: GivenDevice = None,
+) -> Steps[list[PinEntry]]:
+    return list((yield from _ask(m.GetPins(routine, shapes), device, m.Pins)).pins)
+
+
+def unpin(
+    _: Policy, routine: str, shapes: Shapes | None = None, *, device: GivenDevice = None
+) -> Steps[int]:
+    return len((yield from _ask(m.GetPins(routine, shapes, remove=True), device, m.Pins)).pins)

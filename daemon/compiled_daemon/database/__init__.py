@@ -1,0 +1,1 @@
+"""What is kept in SQLite: tuning data, which is the user's, and recipes."""

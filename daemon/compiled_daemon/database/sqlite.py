@@ -1,0 +1,134 @@
+"""A SQLite file that the event loop reads and one thread writes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from compiled.errors import CompiledError
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+
+class DatabaseError(CompiledError):
+    code = "database"
+
+
+class Database:
+    """`migrations[n]` leads from version n to n + 1. With a write-ahead log, reads never wait.
+
+    `lower` files lie under this one, read-only. If the file cannot be opened it is left as it is,
+    `problem` says why, reads find nothing in it, and writes fail.
+    """
+
+    def __init__(
+        self, path: Path, migrations: Sequence[str], *, durable: bool, lower: Sequence[Path] = ()
+    ) -> None:
+        self.path = path
+        self.problem = ""
+        self._thread = ThreadPoolExecutor(1, "database")
+        self._writer: sqlite3.Connection | None = None
+        self._readers: list[sqlite3.Connection] = []
+        try:
+            self._writer = _open(path, migrations, durable)
+            self._readers.append(sqlite3.connect(path))
+        except (sqlite3.Error, DatabaseError) as error:
+            self.problem = f"cannot use {path}: {error}"
+        for each in lower:
+            with contextlib.suppress(sqlite3.Error):
+                self._readers.append(_copy_of(each, migrations))
+
+    def read(self, query: str, *values: object) -> list[Row]:
+        """The rows of this file, then those of each lower one."""
+        rows: list[Row] = []
+        for reader in self._readers:
+            try:
+                rows += reader.execute(query, values).fetchall()
+            except sqlite3.Error as error:
+                raise DatabaseError(f"cannot read {self.path}: {error}") from None
+        return rows
+
+    async def write(self, change: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `change` as one transaction, which is committed when this returns."""
+
+        def transact() -> T:
+            if self._writer is None:
+                raise DatabaseError(self.problem)
+            try:
+                with self._writer:
+                    self._writer.execute("BEGIN IMMEDIATE")
+                    return change(self._writer)
+            except (sqlite3.Error, OverflowError) as error:
+                raise DatabaseError(f"cannot write {self.path}: {error}") from None
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+
+    async def execute(self, statement: str, *rows: Sequence[object]) -> int:
+        return await self.write(lambda db: db.executemany(statement, rows).rowcount)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        for connection in (*self._readers, self._writer):
+            if connection:
+                connection.close()
+
+
+def _open(path: Path, migrations: Sequence[str], durable: bool) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=10, check_same_thread=False, isolation_level=None)
+    try:
+        _check_version(connection, migrations)
+        if not durable:
+            connection.execute("PRAGMA auto_vacuum = FULL")
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA journal_size_limit = 4194304")
+        connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+        _migrate(connection, migrations)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _check_version(connection: sqlite3.Connection, migrations: Sequence[str]) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > len(migrations):
+        raise DatabaseError(f"its format {version} is from a newer release")
+    return version
+
+
+def _migrate(connection: sqlite3.Connection, migrations: Sequence[str]) -> None:
+    if _check_version(connection, migrations) == len(migrations):
+        return
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")  # another daemon may be at it too
+        for script in migrations[_check_version(connection, migrations) :]:
+            for statement in script.split(";"):
+                connection.execute(statement)
+        connection.execute(f"PRAGMA user_version = {len(migrations)}")
+
+
+def _copy_of(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
+    """In memory, where an older format can be migrated."""
+    copy = sqlite3.connect(":memory:", isolation_level=None)
+    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1&mode=ro"
+    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)) as original:
+        original.backup(copy)
+    try:
+        _migrate(copy, migrations)
+    except DatabaseError as error:
+        raise sqlite3.DatabaseError(error) from None
+    return copy
+
+
+def copy(source: Path, target: Path) -> None:
+    with (
+        contextlib.closing(sqlite3.connect(source)) as original,
+        contextlib.closing(sqlite3.connect(target)) as duplicate,
+    ):
+        original.backup(duplicate)
