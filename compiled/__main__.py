@@ -1,7 +1,14 @@
 """The `compiled` command."""
 
+import sys
+
 
 def main() -> None:
+    # An application's start should not wait for the imports of the other commands.
+    if sys.argv[1:3] == ["run", "--"] and sys.argv[3:]:
+        from compiled.layer.run import run
+
+        run(sys.argv[3:])
     from compiled.cli import cli
 
     cli(prog_name="compiled")

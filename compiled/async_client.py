@@ -87,6 +87,7 @@ class AsyncClient(BaseClient):
     close_context = _method(caches.close_context)
     prewarm = _method(service.prewarm)
     prewarm_recorded = _method(service.prewarm_recorded)
+    prewarm_clblast = _method(service.prewarm_clblast)
     why = _method(service.why)
     get_parameters = _method(database.get_parameters)
     override_parameters = _method(database.override_parameters)

@@ -76,6 +76,7 @@ class Document(Table, frozen=True):
     prewarm_on_start: bool = True
     rebuild_on_upgrade: bool = True
     catalogue: bool = False
+    clblast: bool = False
     cache: Cache = Cache()
     limits: Limits = Limits()
     routine: list[RoutineTable] = []

@@ -67,8 +67,9 @@ class Build(Request, frozen=True):
 
 
 class Prewarm(Request, frozen=True):
-    routines: tuple[Routine, ...] | None = None  # None: the daemon's own
-    recorded: bool = False  # instead, what was built before
+    routines: tuple[Routine, ...] | None = None  # with no flag either: the daemon's own
+    recorded: bool = False  # what was built before
+    clblast: bool = False  # all that CLBlastFillCache would build
 
 
 class Report(Request, frozen=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 _OFF = ("0", "false", "no", "off")
 
 
-def _path(name: str) -> Path | None:
+def path_in(name: str) -> Path | None:
     value = os.environ.get(name)
     return Path(os.path.abspath(os.path.expanduser(value))) if value else None
 
@@ -23,12 +23,12 @@ def autostart() -> bool:
 
 
 def chosen_cache_dir() -> Path | None:
-    return _path("COMPILED_CACHE_DIR")
+    return path_in("COMPILED_CACHE_DIR")
 
 
 def runtime_dir() -> Path:
     """A folder for this user on this host. It is not under HOME, which hosts may share."""
-    base = _path("XDG_RUNTIME_DIR")
+    base = path_in("XDG_RUNTIME_DIR")
     if base and os.access(base, os.W_OK) and base.stat().st_uid == os.geteuid():
         return base / "compiled"
     # Not TMPDIR: batch systems give each job its own, and the jobs should share one daemon.
@@ -43,7 +43,7 @@ def make_private(folder: Path) -> None:
 
 
 def socket_path() -> Path:
-    if path := _path("COMPILED_SOCKET"):
+    if path := path_in("COMPILED_SOCKET"):
         return path
     # Each cache folder has its own daemon, so that what a client builds lands where it said.
     if cache := chosen_cache_dir():
@@ -53,7 +53,7 @@ def socket_path() -> Path:
 
 def config_path() -> Path | None:
     """The config file in force. One named by the environment is returned even if it is missing."""
-    if path := _path("COMPILED_CONFIG"):
+    if path := path_in("COMPILED_CONFIG"):
         return path
     import platformdirs
 

@@ -54,8 +54,10 @@ def _entry(file: _File, problem: str) -> TuningEntry:
         raise RequestError("it holds no result")
     family = file.kernel_family.strip()
     kernel = re.sub(r"_\d+$", "", family).title().replace("_", "")
-    if not kernel:
-        raise RequestError("its kernel_family is empty")
+    if not (kernel.isascii() and kernel.isalnum()):
+        raise RequestError(f"its kernel_family {family!r} is no name")
+    if not file.clblast_device_name.strip():
+        raise RequestError("its clblast_device_name is empty")
     entry = TuningEntry(
         kernel=kernel,
         parameters=parameters,

@@ -39,7 +39,7 @@ def normalised(entry: TuningEntry) -> TuningEntry:
         vendor=_VENDORS.get(vendor.lower(), vendor),
         type=kind,
         architecture=_ARCHITECTURES.get(architecture, architecture),
-        device=entry.device.strip().removeprefix("pthread-"),
+        device=" ".join(entry.device.split()).removeprefix("pthread-"),
     )
 
 

@@ -1,11 +1,14 @@
+import functools
 import os
 import shutil
+import subprocess
 import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.daemons import Daemon
+from tests.support import ROOT, require
 
 settings.register_profile(
     "quick",
@@ -28,6 +31,7 @@ os.environ.update(
     XDG_CACHE_HOME=f"{_home}/cache",
     XDG_CONFIG_HOME=f"{_home}/config",
     XDG_STATE_HOME=f"{_home}/state",
+    XDG_RUNTIME_DIR=_home,
     PYOPENCL_NO_CACHE="1",
     OPENBLAS_NUM_THREADS="1",
 )
@@ -73,3 +77,22 @@ def context():
     import pyopencl as cl
 
     return cl.Context(cl.get_platforms()[0].get_devices()[:1])
+
+
+@pytest.fixture(scope="session")
+def c_program(tmp_path_factory):
+    """Compiles a file of tests/layer, once."""
+    folder = tmp_path_factory.mktemp("c")
+
+    @functools.cache
+    def compile_(name, *flags, needs="CL/cl.h"):
+        compiler = "g++" if name.endswith(".cpp") else "gcc"
+        require(shutil.which(compiler), f"{compiler} is not installed")
+        require(os.path.exists(f"/usr/include/{needs}"), f"the header {needs} is not installed")
+        target = tempfile.mkdtemp(dir=folder) + "/program"
+        include = f"-I{ROOT}/compiled/layer"
+        command = [compiler, include, "-o", target, ROOT / "tests/layer" / name, *flags]
+        subprocess.run([*command, "-pthread", "-lOpenCL"], check=True)
+        return target
+
+    return compile_

@@ -8,6 +8,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -118,6 +119,16 @@ class Daemon:
 
     def cli(self, *arguments, **options):
         return self.run([sys.executable, "-m", "compiled", *arguments], **options)
+
+    def serve(self, *command, **options):
+        """Run an application under the layer, with an empty driver cache."""
+        return self.cli("run", "--", *command, **self.new_driver_cache() | options)
+
+    def direct(self, *command, **options):
+        return self.run(command, **self.new_driver_cache() | options)
+
+    def new_driver_cache(self):
+        return {"POCL_CACHE_DIR": tempfile.mkdtemp(dir=self.folder)}
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)

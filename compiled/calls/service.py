@@ -37,6 +37,12 @@ def prewarm_recorded(_: Policy, *, on_progress: OnProgress | None = None) -> Ste
     return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)
 
 
+def prewarm_clblast(_: Policy, *, on_progress: OnProgress | None = None) -> Steps[list[Outcome]]:
+    """Build all that CLBlastFillCache would, for every device."""
+    request = m.Prewarm(clblast=True, environment=calls.environment())
+    return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)
+
+
 def why(_: Policy, limit: int = 10) -> Steps[list[Miss]]:
     """The latest misses, the newest first, each with how it differs from the nearest build."""
     return list((yield from calls.ask(m.Why(limit), m.Misses)).misses)
@@ -55,10 +61,11 @@ def prewarm(
     if config is None or isinstance(config, str | os.PathLike):
         from compiled.config import load
 
-        routines = load(config).routines
-        if config is not None and not routines:
+        loaded = load(config)
+        if config is not None and not (loaded.routines or loaded.clblast):
             raise ConfigError(f"{os.fspath(config)} has no [[routine]] to prewarm")
-        request = m.Prewarm(routines or None, environment=calls.environment())
+        routines = loaded.routines or None
+        request = m.Prewarm(routines, clblast=loaded.clblast, environment=calls.environment())
     else:
         request = m.Prewarm(tuple(config), environment=calls.environment())
     return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)

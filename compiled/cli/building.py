@@ -103,8 +103,11 @@ def _describe(file: str, result: Artifact | CompiledError) -> dict[str, object]:
 @click.option("--config", metavar="FILE", help="The config, instead of the one in force.")
 @click.option("--catalogue", is_flag=True, help="Build the routines that ship with compiled.")
 @click.option("--recorded", is_flag=True, help="Build what was asked for before.")
+@click.option("--clblast", is_flag=True, help="Build all of the installed CLBlast.")
 @json_option
-def prewarm(config: str | None, catalogue: bool, recorded: bool, as_json: bool) -> None:
+def prewarm(
+    config: str | None, catalogue: bool, recorded: bool, clblast: bool, as_json: bool
+) -> None:
     """Build every routine for every device, and return when all is stored."""
     started = time.monotonic()
     outcomes: list[Outcome] = []
@@ -113,7 +116,9 @@ def prewarm(config: str | None, catalogue: bool, recorded: bool, as_json: bool) 
             outcomes += client.prewarm(configs.catalogue(), on_progress=on_progress)
         if recorded:
             outcomes += client.prewarm_recorded(on_progress=on_progress)
-        if config or not (catalogue or recorded):
+        if clblast:
+            outcomes += client.prewarm_clblast(on_progress=on_progress)
+        if config or not (catalogue or recorded or clblast):
             outcomes += client.prewarm(config, on_progress=on_progress)
     seconds = time.monotonic() - started
     totals = {status: sum(each.status == status for each in outcomes) for status in _STATUSES}

@@ -79,3 +79,7 @@ def _spawn(path: Path, config: Path | None) -> None:
             raise UnavailableError(f"the daemon did not start: {said or 'it said nothing'}")
     finally:
         os.close(log)
+
+
+if __name__ == "__main__":  # for the C layer
+    start(Path(sys.argv[1]), None)

@@ -23,6 +23,7 @@ def main() -> int:
     if given.on_demand and os.fork():
         os._exit(0)
     logs.set_up()
+    os.environ["COMPILED_DISABLE"] = "1"  # the layer may be loaded here and in the workers too
     try:
         config = configs.load(given.config)
         asyncio.run(serve(config, Arguments(given.workers, given.on_demand)))

@@ -17,7 +17,7 @@ from compiled.records import Device
 
 class OpenCL(Backend):
     name = "opencl"
-    variables = variables.PREFIXES
+    variables = (*variables.PREFIXES, b"CLBLAST_BUILD_OPTIONS")
 
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
         return options.parse(given if isinstance(given, bytes) else tuple(given))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import cast
 
@@ -48,13 +47,7 @@ def _context(wanted: Device) -> cl.Context:
     """One context serves all twins, since each takes hundreds of MB on a GPU."""
     key = wanted.kind or repr(wanted)
     if key not in _contexts:
-        for device, handle in identity.devices():
-            same = (device.index, device.name) == (wanted.index, wanted.name)
-            if same and os.path.samefile(device.library, wanted.library):
-                _contexts[key] = cl.Context([handle])
-                break
-        else:
-            raise UnservableError(f"{wanted.name} is gone", reason="driver-changed")
+        _contexts[key] = cl.Context([identity.handle(wanted)])
     return _contexts[key]
 
 

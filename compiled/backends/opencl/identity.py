@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from compiled import libraries
 from compiled.backends.opencl import pocl
+from compiled.errors import UnservableError
 from compiled.records import Device, DeviceRef
 
 # Drivers link these; a compiler can be upgraded while the driver's own file and version stay.
@@ -85,6 +86,14 @@ def devices() -> list[tuple[Device, cl.Device]]:
             twins_before = sum(other.name == handle.name for other in handles[:index])
             found.append((_describe(handle, index, twins_before), handle))
     return found
+
+
+def handle(wanted: Device) -> cl.Device:
+    for device, its_handle in devices():
+        same = (device.index, device.name) == (wanted.index, wanted.name)
+        if same and os.path.samefile(device.library, wanted.library):
+            return its_handle
+    raise UnservableError(f"{wanted.name} is gone", reason="driver-changed")
 
 
 def _describe(device: cl.Device, index: int, twins_before: int) -> Device:

@@ -59,7 +59,7 @@ def worker_environment(own: Mapping[bytes, bytes], wanted: Environment) -> dict[
     paths = (each.get(b"LD_LIBRARY_PATH") for each in (result, own))
     if joined := b":".join(dict.fromkeys(filter(None, paths))):
         result[b"LD_LIBRARY_PATH"] = joined
-    return result | {b"OPENBLAS_NUM_THREADS": b"1"}
+    return result | {b"OPENBLAS_NUM_THREADS": b"1", b"COMPILED_DISABLE": b"1"}
 
 
 class ProcessWorker:

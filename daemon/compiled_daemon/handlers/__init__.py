@@ -13,23 +13,16 @@ from compiled_daemon.handlers import (
     bundles,
     caches,
     pins,
-    prewarm,
-    recorded,
     service,
     tuning,
+    warming,
     why,
 )
-
-
-async def _prewarm(core: Core, caller: Caller, request: m.Prewarm) -> m.Prewarmed:
-    handler = recorded.prewarm_recorded if request.recorded else prewarm.prewarm_routines
-    return await handler(core, caller, request)
-
 
 HANDLERS: dict[type[m.Message], Callable[[Core, Caller, Any], Awaitable[m.Reply]]] = {
     m.Build: build.build,
     m.Report: build.report,
-    m.Prewarm: _prewarm,
+    m.Prewarm: warming.on_request,
     m.GetParameters: tuning.get_parameters,
     m.SetParameters: tuning.set_parameters,
     m.ResetParameters: tuning.reset_parameters,

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import msgspec
 
 from compiled import backend as backends
-from compiled import config as configs
 from compiled import messages as m
 from compiled import options, routines, selectors
 from compiled.backend import Environment
@@ -37,21 +36,6 @@ class Item(NamedTuple):
     outcome: Outcome
     plan: Callable[[], Awaitable[Order]] | None = None
     rank: float | None = None  # the highest goes first; by default the longest build
-
-
-async def prewarm_routines(core: Core, caller: Caller, request: m.Prewarm) -> m.Prewarmed:
-    wanted, reader = request.routines, caller
-    if wanted is None:
-        wanted, reader = core.config.routines or configs.catalogue(), DAEMON
-    items = await routine_items(core, caller, reader, wanted, request.environment)
-    for routine in request.routines or ():
-        core.lent_routines[caller.uid, routine.name] = routine
-    return m.Prewarmed(await run(core, caller, items, Priority.PREWARM))
-
-
-async def at_start(core: Core) -> None:
-    items = await routine_items(core, DAEMON, DAEMON, core.config.routines, core.pool.environment)
-    await run_in_background(core, items)
 
 
 async def run_in_background(core: Core, items: Sequence[Item]) -> None:

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Sequence
 
 from compiled import backend as backends
-from compiled import messages as m
 from compiled.backend import Environment
 from compiled.errors import CompiledError, UnservableError
 from compiled.records import Device, Outcome
@@ -16,7 +15,6 @@ from compiled_daemon.caches.entry import Label
 from compiled_daemon.caller import DAEMON, Caller
 from compiled_daemon.core import Core
 from compiled_daemon.database.recipes import Details, Recipe
-from compiled_daemon.farm.queues import Priority
 from compiled_daemon.handlers import prewarm
 from compiled_daemon.handlers.prewarm import Item
 from compiled_daemon.keys.inventory import Target, View
@@ -27,13 +25,13 @@ _LOOK_SECONDS = 5
 _MOST_USED = "ORDER BY uses DESC, used DESC"
 
 
-async def prewarm_recorded(core: Core, caller: Caller, request: m.Prewarm) -> m.Prewarmed:
+async def items(core: Core, caller: Caller, environment: Environment) -> list[Item]:
     items: list[Item] = []
     seen: set[tuple[int, str]] = set()
     for recipe in await core.recipes.select(None if caller.trusted else caller.uid, _MOST_USED):
         outcome = Outcome(recipe.details.title, recipe.details.precision, "", "", "skipped")
         try:
-            targets = await _targets(core, caller, recipe.details, request.environment)
+            targets = await _targets(core, caller, recipe.details, environment)
             if not targets:
                 raise UnservableError(f"no {recipe.details.backend} device is present")
         except CompiledError as error:
@@ -44,7 +42,7 @@ async def prewarm_recorded(core: Core, caller: Caller, request: m.Prewarm) -> m.
             if key not in seen:
                 seen.add(key)
                 items.append(_item(core, caller, recipe, target))
-    return m.Prewarmed(await prewarm.run(core, caller, items, Priority.PREWARM))
+    return items
 
 
 async def _targets(

@@ -15,7 +15,7 @@ from compiled.config import Config
 from compiled.version import __version__
 from compiled_daemon.core import Core
 from compiled_daemon.folders import Folders
-from compiled_daemon.handlers import prewarm, recorded
+from compiled_daemon.handlers import recorded, warming
 from compiled_daemon.logs import log
 from compiled_daemon.server.listener import Address, Server
 from compiled_daemon.tasks import Tasks
@@ -66,8 +66,8 @@ class Life:
             with contextlib.suppress(OSError):
                 os.write(1, b"ready\n")
             os.dup2(2, 1)
-        elif core.config.prewarm_on_start and core.config.routines:
-            core.background.start(prewarm.at_start(core))
+        else:
+            core.background.start(warming.at_start(core))
         watches = Tasks()
         watches.start(self._watch_idleness())
         watches.start(recorded.follow_drivers(core, at_start=not self._arguments.on_demand))

@@ -12,7 +12,7 @@ from compiled import backend as backends
 from compiled import messages as m
 from compiled.backend import Product, Task
 from compiled.errors import CompiledError, CompileError, UnservableError
-from compiled_daemon.worker.jobs import Compile, Compiled, Job
+from compiled_daemon.worker.jobs import ClblastPrograms, Compile, Compiled, Job, LearnClblast
 
 _TRIPWIRE = "compiled_header_is_not_in_the_snapshot"
 
@@ -26,6 +26,11 @@ class Compiler:
 
     def answer(self, message: m.Message) -> m.Message:
         try:
+            if isinstance(message, LearnClblast):
+                from compiled.backends.opencl import clblast, identity
+
+                device = identity.handle(message.device).int_ptr
+                return ClblastPrograms(tuple(clblast.learn(device, message.options)))
             if not isinstance(message, Compile):
                 return m.Devices(tuple(self._backend.devices()))
             started = time.monotonic()

@@ -43,5 +43,14 @@ class Compiled(m.Message, frozen=True):
     seconds: float
 
 
-TO_WORKER = (Probe, Compile)
-FROM_WORKER = (m.Devices, Compiled, m.Failure)
+class LearnClblast(m.Message, frozen=True):
+    device: Device
+    options: bytes | None
+
+
+class ClblastPrograms(m.Message, frozen=True):
+    programs: tuple[tuple[str, str, bytes, bytes], ...]  # routine, precision, source, options
+
+
+TO_WORKER = (Probe, Compile, LearnClblast)
+FROM_WORKER = (m.Devices, Compiled, ClblastPrograms, m.Failure)

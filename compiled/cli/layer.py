@@ -1,0 +1,50 @@
+"""run and env."""
+
+from __future__ import annotations
+
+import json
+import shlex
+
+import click
+
+from compiled import layer
+from compiled.cli.output import json_option, print_json
+from compiled.layer.run import run as become
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True)
+def run(command: tuple[str, ...]) -> None:
+    """Run an unmodified OpenCL application, with its builds served by the daemon."""
+    become(command)
+
+
+@click.command()
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["shell", "systemd", "mpirun", "plain"]),
+    default="shell",
+    show_default=True,
+    help="mpirun: Open MPI's -x arguments. plain: NAME=value lines.",
+)
+@json_option
+def env(form: str, as_json: bool) -> None:
+    """Print the variables that `run` sets, as in: eval "$(compiled env)"."""
+    variables = layer.variables()
+    if as_json:
+        print_json(variables)
+        return
+    lines = []
+    for name, value in variables.items():
+        pair = f"{name}={value}"
+        forms = {
+            "shell": f"export {name}={shlex.quote(value)}",
+            "systemd": "Environment=" + json.dumps(pair.replace("%", "%%"), ensure_ascii=False),
+            "mpirun": f"-x {shlex.quote(pair)}",
+        }
+        lines.append(forms.get(form, pair))
+    click.echo((" " if form == "mpirun" else "\n").join(lines))
+
+
+COMMANDS = run, env

@@ -1,0 +1,75 @@
+"""Finds the C layer, and gives the environment that loads it.
+
+`compiled run` comes here before the application starts, so this imports as little as it can.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+
+from compiled import settings
+
+_NAME = "libcompiled-layer.so"
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+
+
+def _sources() -> list[str]:
+    names = sorted(name for name in os.listdir(_FOLDER) if name.endswith((".c", ".h")))
+    return [os.path.join(_FOLDER, name) for name in names]
+
+
+def library() -> str:
+    """The one that came with the package, or else one built now. Raises OSError with the cure."""
+    shipped = os.path.join(_FOLDER, _NAME)
+    # The dynamic linker splits its list at spaces and colons, and has no way to quote them.
+    if os.path.exists(shipped) and not set(shipped) & set(" :"):
+        return shipped
+    checksum = 0
+    for path in _sources():
+        with open(path, "rb") as file:
+            checksum = zlib.crc32(file.read(), checksum)
+    cache = settings.chosen_cache_dir()
+    folder = cache if cache and not set(str(cache)) & set(" :") else settings.runtime_dir()
+    target = folder / f"layer-{os.uname().machine}-{checksum:08x}" / _NAME
+    if folder != cache:
+        settings.make_private(folder)
+    if not target.exists():
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        target.parent.mkdir(exist_ok=True)
+        if os.path.exists(shipped):
+            import shutil
+
+            os.replace(shutil.copy(shipped, f"{target}.{os.getpid()}"), target)
+        else:
+            from compiled.layer import build
+
+            try:
+                build.build(target)
+            except OSError as error:
+                raise OSError(
+                    f"the layer for OpenCL applications cannot be built: {error}; "
+                    "install a C compiler such as gcc, and libc's headers"
+                ) from None
+    return str(target)
+
+
+def variables() -> dict[str, str]:
+    """Loaders that know layers take the first, and the others meet the second."""
+    path = library()
+
+    def others(name: str, separators: str) -> list[str]:
+        items = os.environ.get(name, "").replace(separators, ":").split(":")
+        return [item for item in items if item and os.path.basename(item) != _NAME]
+
+    result = {
+        "OPENCL_LAYERS": ":".join([path, *others("OPENCL_LAYERS", ":")]),
+        "LD_PRELOAD": ":".join([*others("LD_PRELOAD", " "), path]),
+        "COMPILED_PYTHON": sys.executable,
+    }
+    # The layer takes these as they stand, and the application may change its folder.
+    for name in "COMPILED_SOCKET", "COMPILED_CACHE_DIR", "COMPILED_CONFIG":
+        if chosen := settings.path_in(name):
+            result[name] = str(chosen)
+    return result

@@ -1,0 +1,34 @@
+"""Compiles the layer. The packaging hook runs this file too, so it imports nothing of ours."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+NAME = "libcompiled-layer.so"
+FOLDER = Path(__file__).parent
+_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread")
+# nodelete: a loader may close its layers while the application still has their objects.
+_LINKING = ("-Wl,-z,nodelete,-z,defs,-Bsymbolic,--as-needed", "-ldl")
+
+
+def sources() -> list[Path]:
+    return sorted(FOLDER.glob("*.[ch]"))
+
+
+def build(target: Path, flags: Sequence[str] = ()) -> None:
+    """Raises OSError with the cause."""
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    partial = target.with_name(f"{target.name}.{os.getpid()}")
+    files = [str(each) for each in sources() if each.suffix == ".c"]
+    command = [*compiler, *_FLAGS, *flags, "-o", str(partial), *files, *_LINKING]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        raise OSError(f"there is no C compiler ({compiler[0]})") from None
+    if result.returncode:
+        raise OSError(f"{compiler[0]} failed: {result.stderr.strip()[-2000:]}")
+    partial.replace(target)

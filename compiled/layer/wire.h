@@ -1,0 +1,50 @@
+/* The protocol's frames, with no I/O: just the msgpack that the layer writes and reads. */
+#ifndef COMPILED_WIRE_H
+#define COMPILED_WIRE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct {
+  const unsigned char *data;
+  size_t size;
+} Slice;
+
+/* If memory runs out, `failed` is set and writing does nothing more. */
+typedef struct {
+  unsigned char *data;
+  size_t size, room, frame;
+  bool failed;
+} Buffer;
+
+unsigned char *buffer_extend(Buffer *buffer, size_t size);
+/* `fields` does not count "type". */
+void frame_begin(Buffer *buffer, uint64_t id, const char *type, uint32_t fields);
+void frame_end(Buffer *buffer);
+void put_map(Buffer *buffer, uint32_t count);
+void put_array(Buffer *buffer, uint32_t count);
+void put_text(Buffer *buffer, const char *text);
+void put_bytes(Buffer *buffer, const void *data, size_t size);
+void put_number(Buffer *buffer, uint64_t number);
+void put_true(Buffer *buffer);
+void put_nil(Buffer *buffer);
+
+/* The fields of any message from the daemon, pointing into its frame. Absent ones are empty. */
+typedef struct {
+  uint64_t id, serial;
+  Slice type, code, digest, binary, log;
+  Slice variables, paths, kernels; /* still encoded */
+} Message;
+
+bool parse_message(Slice frame, Message *message);
+/* These consume from the front of `from`, and say whether it held what was asked for. */
+bool take_array(Slice *from, uint32_t *count);
+bool take_string(Slice *from, Slice *string);
+/* The encoded value under `key` in the encoded map `map`; empty if there is none. */
+Slice map_value(Slice map, const char *key);
+/* From a `kernels` field. False if it does not list this kernel. */
+bool kernel_attributes(Slice kernels, const char *name, Slice *attributes);
+bool slice_is(Slice slice, const char *text);
+
+#endif
