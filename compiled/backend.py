@@ -36,6 +36,7 @@ class Task(NamedTuple):
     folders: tuple[bytes, ...]
     export: bool = True
     scratch: Path | None = None  # as given to `prepare`, if this process did call it
+    may_load: bool = True  # the compiler may load what it made, and so run the source's code
 
 
 class Product(Record, frozen=True):
@@ -68,6 +69,11 @@ class Backend(ABC):
     @abstractmethod
     def source_name(self, device: Device) -> bytes:
         """What logs call the main source."""
+
+    def admitted(self, theirs: Environment, own: Environment) -> Environment:
+        """The environment for another user's builds: nothing of theirs that can load code or name
+        a file. Both are `relevant` ones, and `own` is the daemon's."""
+        return own
 
     def loading(self, library: bytes, environment: Environment) -> Environment:
         """`environment`, changed so that it loads the driver `library`."""

@@ -88,6 +88,8 @@ class Decoder:
         try:
             request_id, message = _envelope.decode(body)
         except _MALFORMED as error:
+            if isinstance(error, RecursionError):
+                raise ProtocolError("a frame is nested too deeply", reason="too-large") from None
             raise ProtocolError(f"a frame must be the msgpack [id, message]: {error}") from None
         known = [str(each.__struct_config__.tag) for each in self._types]
         try:

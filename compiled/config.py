@@ -43,6 +43,16 @@ class Limits(Table, frozen=True):
     frame_size: Size = Size(256 << 20)
     header_count: Count = 4096
     header_size: Size = Size(128 << 20)
+    queue_depth: Count = 4096
+    open_requests: Count = 1024
+    connections: Count = 4096
+    request_memory: Size = Size(1 << 30)
+    stall_time: Seconds = Seconds(60)
+
+
+class Metrics(Table, frozen=True):
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
+    address: str = "127.0.0.1"
 
 
 class RoutineTable(Table, frozen=True):
@@ -72,6 +82,8 @@ class TuningTable(Table, frozen=True):
 class Document(Table, frozen=True):
     workers: Count | None = None
     isolation: str = "process"
+    confine: bool = True
+    group: str | None = None
     idle_exit: Seconds | None = None
     prewarm_on_start: bool = True
     rebuild_on_upgrade: bool = True
@@ -79,6 +91,7 @@ class Document(Table, frozen=True):
     clblast: bool = False
     cache: Cache = Cache()
     limits: Limits = Limits()
+    metrics: Metrics = Metrics()
     routine: list[RoutineTable] = []
     tuning: list[TuningTable] = []
 
@@ -135,6 +148,8 @@ def _resolve(document: Document, file: Path) -> Config:
     values["isolation"] = document.isolation.lower()
     if values["isolation"] not in ("process", "thread"):
         raise ConfigError(unknown("isolation", document.isolation, ("process", "thread")))
+    if document.group and values["isolation"] == "thread":
+        raise ConfigError('a daemon with a `group` needs isolation = "process", to confine builds')
     routines: dict[str, Routine] = {}
     for table in document.routine:
         if table.name in routines:

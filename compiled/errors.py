@@ -52,6 +52,12 @@ class ConfigError(CompiledError):
     code = "config"
 
 
+class DeniedError(CompiledError):
+    """Only the daemon's owner, or root, may do this."""
+
+    code = "denied"
+
+
 class ProtocolError(CompiledError):
     """The other end sent bytes that are not this protocol."""
 

@@ -13,7 +13,7 @@ from compiled import messages as m
 from compiled.backends.opencl import driver, options
 from compiled.calls.programs import Inputs
 from compiled.errors import CompiledError
-from compiled.records import Launch
+from compiled.records import KernelInfo, Launch
 from compiled.scan import scan
 
 _SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
@@ -33,7 +33,7 @@ class BuiltProgram(cl.Program):
         self.digests: tuple[str, ...] = ()
         self.closed = False  # no file or setting outside `inputs` can outdate it
         self._logs: dict[cl.Device, str] = {}
-        self._attributes: dict[str, str] = {}
+        self._kernels: dict[str, dict[cl.Device, KernelInfo]] = {}
 
     def answers(self, built: Sequence[m.Built]) -> bool:
         """Whether loading these replies would give this program again."""
@@ -69,20 +69,32 @@ class BuiltProgram(cl.Program):
         return self._restored(super().__getattr__(attr))
 
     def _restored(self, kernel: cl.Kernel) -> cl.Kernel:
-        if not self._attributes or kernel.function_name not in self._attributes:
+        known = self._kernels.get(kernel.function_name, {})
+        if not any(
+            info.attributes or not driver.preferred_multiple(kernel, device)
+            for device, info in known.items()
+        ):
             return kernel
         restored = _Kernel(self, kernel.function_name)
-        restored.attributes = self._attributes[kernel.function_name]
+        restored.known = known
+        restored.attributes = next(iter(known.values())).attributes
         return restored
 
 
 class _Kernel(cl.Kernel):
-    """PoCL forgets a kernel's attributes when it loads a binary."""
+    """From a binary, PoCL forgets a kernel's attributes, and PoCL 7 its preferred multiple."""
 
     attributes = ""
+    known: Mapping[cl.Device, KernelInfo]
 
     def get_info(self, param: cl.kernel_info) -> object:
         return self.attributes if param == cl.kernel_info.ATTRIBUTES else super().get_info(param)
+
+    def get_work_group_info(self, param: Any, device: cl.Device) -> Any:
+        query = cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE
+        if param == query and device in self.known:
+            return self.known[device].preferred_multiple
+        return super().get_work_group_info(param, device)
 
 
 def implied_options(context: cl.Context) -> tuple[bytes, ...]:
@@ -110,7 +122,9 @@ def load(
     program.closed = all(each.closed for each in built)
     logs = (each.log.decode(errors="replace") for each in built)
     program._logs = dict(zip(devices, logs, strict=True))
-    program._attributes = {k.name: k.attributes for k in built[0].kernels if k.attributes}
+    for device, each in zip(devices, built, strict=True):
+        for info in each.kernels:
+            program._kernels.setdefault(info.name, {})[device] = info
     _warn_of(program._logs)
     return program
 

@@ -51,6 +51,7 @@ class KernelInfo(Record, frozen=True):
 
     name: str
     attributes: str = ""
+    preferred_multiple: int = 0  # of the work-group size
 
 
 class File(Record, frozen=True):

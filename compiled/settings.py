@@ -6,6 +6,7 @@ import os
 import zlib
 from pathlib import Path
 
+SYSTEM_SOCKET = Path("/run/compiled/daemon.sock")
 _OFF = ("0", "false", "no", "off")
 
 
@@ -49,6 +50,19 @@ def socket_path() -> Path:
     if cache := chosen_cache_dir():
         return runtime_dir() / f"daemon-{zlib.crc32(os.fsencode(cache)):08x}.sock"
     return runtime_dir() / "daemon.sock"
+
+
+def client_socket_path() -> Path:
+    """Where to connect: to the system's daemon, if this user may and has none of their own."""
+    path = socket_path()
+    chosen = path_in("COMPILED_SOCKET") or chosen_cache_dir()
+    shared = not chosen and not os.path.exists(path) and os.access(SYSTEM_SOCKET, os.W_OK)
+    return SYSTEM_SOCKET if shared else path
+
+
+def trusted_owners() -> set[int]:
+    named = os.environ.get("COMPILED_TRUSTED_UID", "")
+    return {0, os.geteuid(), int(named) if named.isdecimal() else 0}
 
 
 def config_path() -> Path | None:

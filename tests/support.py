@@ -85,3 +85,23 @@ def other_pocl():
     library = os.environ.get("COMPILED_TEST_OTHER_POCL", "")
     require(os.path.exists(library), "COMPILED_TEST_OTHER_POCL names no second libpocl.so")
     return library
+
+
+def require_root():
+    require(os.geteuid() == 0, "this needs root")
+
+
+def become(account):
+    """Give up root. Python may lie where the account cannot read, so the imports come first."""
+    import pwd
+
+    import compiled.client
+    import compiled.config
+    import compiled.tensors
+
+    compiled.backend.all_variables()
+    compiled.backend.get("opencl").implied_options(())
+    user = pwd.getpwnam(account)
+    os.setgroups([pwd.getpwnam("nobody").pw_gid])
+    os.setgid(user.pw_gid)
+    os.setuid(user.pw_uid)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import compiled
-from tests.support import kernel, oclgrind, result_of, write
+from tests.support import kernel, oclgrind, other_pocl, result_of, write
 
 
 def test_environment_that_steers_the_compiler(daemon, monkeypatch):
@@ -91,3 +91,14 @@ def test_unknown_device_names_the_nearest(daemon):
         daemon.client.compile(kernel(1), device="cpo")
     with pytest.raises(compiled.RequestError, match="did you mean 'opencl'"):
         daemon.client.compile(kernel(1), backend="opencll")
+
+
+def test_kernel_from_another_pocls_binary_keeps_its_preferred_multiple(daemon):
+    code = """
+        context, source = first_context(), kernel(3)
+        query = cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE
+        for program in compiled.get_or_build(context, source), cl.Program(context, source).build():
+            print(program.k.get_work_group_info(query, context.devices[0]))
+    """
+    served, direct = daemon.python(code, OCL_ICD_VENDORS=other_pocl()).split()
+    assert served == direct != "0"

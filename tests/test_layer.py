@@ -16,12 +16,13 @@ from compiled import codec
 from compiled import messages as m
 from compiled.layer import build
 from compiled.records import KernelInfo
-from tests.support import ROOT, kernel, oclgrind, require, slow, wait_until, write
+from tests.support import ROOT, kernel, oclgrind, other_pocl, require, slow, wait_until, write
 
 SANITIZED = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"
 DRIVERS = {
     "pocl": dict,
     "two-devices": lambda: {"POCL_DEVICES": "pthread pthread"},
+    "other-pocl": lambda: {"OCL_ICD_VENDORS": other_pocl()},
     "oclgrind": lambda: {"OCL_ICD_VENDORS": oclgrind()},
 }
 

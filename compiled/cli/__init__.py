@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from compiled.cli import building, bundles, caches, database, layer, service
+from compiled.cli import building, bundles, caches, database, doctor, install, layer, service, top
 from compiled.errors import CompiledError
 from compiled.text import printable
 from compiled.version import __version__
@@ -35,6 +35,6 @@ def cli() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 
-for module in building, bundles, caches, database, layer, service:
+for module in building, bundles, caches, database, doctor, install, layer, service, top:
     for command in module.COMMANDS:
         cli.add_command(command)

@@ -69,6 +69,14 @@ cl_int hook_ReleaseKernel(const Driver *next, cl_kernel kernel) {
   return status;
 }
 
+/* What the source build knew of a kernel, and a program that came from a binary may not. */
+static bool from_source(const Driver *next, const Kernel *record, cl_uint place, KernelInfo *info) {
+  char name[1024] = "";
+  cl_kernel kernel = (cl_kernel)record->node.handle;
+  return !next->GetKernelInfo(kernel, OCL_KERNEL_FUNCTION_NAME, sizeof name - 1, name, NULL) &&
+         kernel_info(record->program->replies[place].message.kernels, name, info);
+}
+
 cl_int hook_GetKernelInfo(const Driver *next, cl_kernel kernel, QUERY) {
   bool differs = name == OCL_KERNEL_PROGRAM || name == OCL_KERNEL_ATTRIBUTES;
   const Kernel *record = differs ? table_find(kernel) : NULL;
@@ -76,12 +84,22 @@ cl_int hook_GetKernelInfo(const Driver *next, cl_kernel kernel, QUERY) {
     cl_program program = handle_of(record->program);
     return answer(&program, sizeof program, size, value, size_out);
   }
-  /* A program that came from a binary may have forgotten its kernels' attributes. */
-  char function[1024] = "";
-  Slice attributes;
-  if (record &&
-      !next->GetKernelInfo(kernel, OCL_KERNEL_FUNCTION_NAME, sizeof function - 1, function, NULL) &&
-      kernel_attributes(record->program->replies[0].message.kernels, function, &attributes))
-    return answer_text(attributes, size, value, size_out);
+  KernelInfo info;
+  if (record && from_source(next, record, 0, &info))
+    return answer_text(info.attributes, size, value, size_out);
   return next->GetKernelInfo(kernel, QUERIED);
+}
+
+cl_int hook_GetKernelWorkGroupInfo(const Driver *next, cl_kernel kernel, cl_device_id device,
+                                   QUERY) {
+  cl_int status = next->GetKernelWorkGroupInfo(kernel, device, QUERIED);
+  bool differs = !status && name == OCL_KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE;
+  const Kernel *record = differs ? table_find(kernel) : NULL;
+  if (!record) return status;
+  const Program *served = record->program;
+  cl_uint place = device ? device_place(served->devices, served->device_count, device) : 0;
+  KernelInfo info;
+  if (place == served->device_count || !from_source(next, record, place, &info)) return status;
+  size_t multiple = info.preferred_multiple;
+  return answer(&multiple, sizeof multiple, size, value, size_out);
 }

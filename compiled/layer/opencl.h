@@ -49,6 +49,7 @@ typedef void (*notify_fn)(cl_program, void *);
   X(KERNEL_FUNCTION_NAME, 0x1190)                 \
   X(KERNEL_PROGRAM, 0x1194)                       \
   X(KERNEL_ATTRIBUTES, 0x1195)                    \
+  X(KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE, 0x11B3) \
   X(LAYER_API_VERSION, 0x4240)                    \
   X(LAYER_NAME, 0x4241)                           \
   X(LAYER_API_VERSION_100, 100)
@@ -80,6 +81,8 @@ enum { CONSTANTS(X) };
   X(36, cl_int, RetainKernel, (cl_kernel kernel), (kernel))                                       \
   X(37, cl_int, ReleaseKernel, (cl_kernel kernel), (kernel))                                      \
   X(39, cl_int, GetKernelInfo, (cl_kernel kernel, QUERY), (kernel, QUERIED))                      \
+  X(40, cl_int, GetKernelWorkGroupInfo, (cl_kernel kernel, cl_device_id device, QUERY),           \
+    (kernel, device, QUERIED))                                                                    \
   X(98, cl_int, CompileProgram,                                                                   \
     (cl_program program, cl_uint count, const cl_device_id *devices, const char *options,         \
      cl_uint header_count, const cl_program *headers, const char **names, notify_fn notify,       \

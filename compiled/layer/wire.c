@@ -168,12 +168,13 @@ bool parse_message(Slice frame, Message *message) {
          number_field(map, "serial", &message->serial);
 }
 
-bool kernel_attributes(Slice kernels, const char *name, Slice *attributes) {
+bool kernel_info(Slice kernels, const char *name, KernelInfo *info) {
   uint32_t count;
   Slice kernel, its_name;
   if (!take_array(&kernels, &count)) return false;
   while (count-- && take_value(&kernels, &kernel))
     if (string_field(kernel, "name", &its_name) && slice_is(its_name, name))
-      return string_field(kernel, "attributes", attributes);
+      return string_field(kernel, "attributes", &info->attributes) &&
+             number_field(kernel, "preferred_multiple", &info->preferred_multiple);
   return false;
 }

@@ -43,8 +43,13 @@ bool take_array(Slice *from, uint32_t *count);
 bool take_string(Slice *from, Slice *string);
 /* The encoded value under `key` in the encoded map `map`; empty if there is none. */
 Slice map_value(Slice map, const char *key);
+typedef struct {
+  Slice attributes;
+  uint64_t preferred_multiple;
+} KernelInfo;
+
 /* From a `kernels` field. False if it does not list this kernel. */
-bool kernel_attributes(Slice kernels, const char *name, Slice *attributes);
+bool kernel_info(Slice kernels, const char *name, KernelInfo *info);
 bool slice_is(Slice slice, const char *text);
 
 #endif

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import time
 from pathlib import Path
@@ -25,7 +24,7 @@ class Endpoint:
 
     @property
     def path(self) -> Path:
-        return self._path or settings.socket_path()
+        return self._path or settings.client_socket_path()
 
     def rest(self, why: str) -> UnavailableError:
         """After a failure that cost time, fail at once for a while."""
@@ -44,6 +43,8 @@ class Endpoint:
             try:
                 sock = sockets.connect(path, SILENCE_SECONDS)
             except (FileNotFoundError, ConnectionRefusedError):
+                if path == settings.SYSTEM_SOCKET and not self._path:  # it is down
+                    path = settings.socket_path()
                 self._start(path, may_start)
                 sock = sockets.connect(path, SILENCE_SECONDS)
         except BlockingIOError:
@@ -53,9 +54,13 @@ class Endpoint:
             raise UnavailableError(f"cannot reach the daemon at {path}: {why}") from None
         # The daemon hands out code that this process runs, and names files for it to read.
         owner = sockets.peer(sock).uid
-        if owner not in (0, os.geteuid()):
+        if owner not in settings.trusted_owners():
             sock.close()
-            raise UnavailableError(f"the socket {path} is served by another user (uid {owner})")
+            raise UnavailableError(
+                f"the socket {path} is served by another user; to trust them with your programs, "
+                f"set COMPILED_TRUSTED_UID={owner}",
+                reason="untrusted",
+            )
         sock.setblocking(False)
         return sock
 

@@ -26,7 +26,14 @@ def main() -> int:
     os.environ["COMPILED_DISABLE"] = "1"  # the layer may be loaded here and in the workers too
     try:
         config = configs.load(given.config)
-        asyncio.run(serve(config, Arguments(given.workers, given.on_demand)))
+        asyncio.run(
+            serve(
+                config,
+                Arguments(
+                    given.workers, given.on_demand, given.config and os.path.abspath(given.config)
+                ),
+            )
+        )
     except (CompiledError, OSError) as error:
         print(f"compiled: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -7,10 +7,15 @@ from collections.abc import Sequence
 
 from compiled import files
 from compiled import messages as m
+from compiled.errors import DeniedError
 from compiled.records import File
 
 OWNER = os.geteuid()
 SHARED = -1  # in place of a uid: stored by the owner, and in force for all users
+
+
+def is_trusted(uid: int) -> bool:
+    return uid in (OWNER, 0)
 
 
 class Caller:
@@ -21,7 +26,11 @@ class Caller:
 
     @property
     def trusted(self) -> bool:
-        return self.uid in (OWNER, 0)
+        return is_trusted(self.uid)
+
+    def require_trust(self, action: str) -> None:
+        if not self.trusted:
+            raise DeniedError(f"only the daemon's owner (uid {OWNER}) or root may {action}")
 
     @property
     def scope(self) -> int:

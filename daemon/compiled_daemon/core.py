@@ -32,6 +32,10 @@ from compiled_daemon.keys.snapshots import Snapshots
 from compiled_daemon.tasks import Tasks
 
 
+def _by_name(config: Config) -> dict[str, Routine]:
+    return {each.name: each for each in (*configs.catalogue(), *config.routines)}
+
+
 class Core:
     stop: Callable[[], Awaitable[None]]
     """Drains the daemon. The server sets it."""
@@ -42,8 +46,8 @@ class Core:
         self.started = time.monotonic()
         self.counters = Counters()
         self.background = Tasks()
-        count = workers or config.workers or budget.cpus()
-        self.pool = Pool(config, count, folders.scratch, self.counters)
+        self._workers = workers
+        self.pool = Pool(config, self._budget(), folders, self.counters)
         self.inventory = Inventory(self.pool)
         self.snapshots = Snapshots(config.limits)
         lower = [Path(each) for each in (*config.cache.read_only, *settings.read_only_dirs())]
@@ -58,8 +62,38 @@ class Core:
         self.passes: deque[tuple[int, Miss]] = deque(maxlen=200)  # the latest, by user
         self.programs = Programs(config.cache.programs)
         self.builder = Builder(self.binaries, self.pool, self.counters, self.recipes)
-        self.routines = {each.name: each for each in (*configs.catalogue(), *config.routines)}
+        self.routines = _by_name(config)
+        self.refused: LRUCache[tuple[int, str], bool] = LRUCache(4096)  # by a guest's driver
         self.lent_routines: LRUCache[tuple[int, str], Routine] = LRUCache(8192)  # by user
+
+    def _budget(self) -> int:
+        return self._workers or self.config.workers or budget.cpus()
+
+    def reconfigure(self, config: Config) -> None:
+        self.config = self.pool.config = config
+        self.routines = _by_name(config)
+        self.pool.budget = self.builder.queues.budget = self._budget()
+        self.snapshots.limits = config.limits
+        self.programs.capacity = config.cache.programs
+        self.recipes.max_size = config.cache.recipe_size
+        self.binaries.configure(config.cache)
+        self.pool.retire_idle()
+        self.builder.fatal.clear()  # the limits may be higher now
+        self.builder.queues.dispatch()
+
+    def gauges(self) -> dict[str, int]:
+        queues = self.builder.queues
+        return {
+            "queued": len(queues.queued),
+            "building": len(queues.running),
+            "workers": len(self.pool),
+            "budget": queues.budget,
+            "entries": self.binaries.disk_entries,
+            "disk_bytes": self.binaries.disk_bytes,
+            "memory_bytes": int(self.binaries.memory.currsize),
+            "programs": len(self.programs),
+            "uptime": round(time.monotonic() - self.started),
+        }
 
     def known_routine(self, name: str, caller: Caller) -> Routine | None:
         return self.lent_routines.get((caller.uid, name)) or self.routines.get(name)

@@ -21,7 +21,8 @@ static void walk_strings(Slice array, Slice whole) {
 static long parsed;
 
 int LLVMFuzzerTestOneInput(const unsigned char *data, size_t size) {
-  Slice whole = {data, size}, attributes;
+  Slice whole = {data, size};
+  KernelInfo info;
   Message m;
   if (!parse_message(whole, &m)) return 0;
   parsed++;
@@ -29,7 +30,7 @@ int LLVMFuzzerTestOneInput(const unsigned char *data, size_t size) {
   for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) inside(fields[i], whole);
   walk_strings(m.paths, whole);
   walk_strings(map_value(m.variables, "opencl"), whole);
-  if (kernel_attributes(m.kernels, "k", &attributes)) inside(attributes, whole);
+  if (kernel_info(m.kernels, "k", &info)) inside(info.attributes, whole);
   return 0;
 }
 

@@ -11,6 +11,8 @@ static cl_context context;
 static cl_device_id devices[8];
 static cl_uint device_count;
 static cl_program program;
+/* Oclgrind reads attributes from freed memory, crashes on a clone, and rebuilds under kernels. */
+static int for_oclgrind;
 static unsigned char value[1 << 16];
 
 static const char *SOURCE =
@@ -78,7 +80,7 @@ static void show_program(const char *stage) {
 
 static void show_kernel(cl_kernel kernel) {
   cl_uint count = 0;
-  for (cl_uint name = CL_KERNEL_FUNCTION_NAME; name <= CL_KERNEL_ATTRIBUTES; name++)
+  for (cl_uint name = CL_KERNEL_FUNCTION_NAME; name <= CL_KERNEL_ATTRIBUTES - for_oclgrind; name++)
     ASK("kernel", name, clGetKernelInfo, kernel);
   for (cl_uint name = CL_KERNEL_WORK_GROUP_SIZE; name <= CL_KERNEL_GLOBAL_WORK_SIZE; name++)
     ASK("group", name, clGetKernelWorkGroupInfo, kernel, devices[0]);
@@ -134,7 +136,10 @@ int main(void) {
   cl_int status;
   cl_kernel kernels[2];
   cl_uint count = 0;
+  setvbuf(stdout, NULL, _IOLBF, 0);
   clGetPlatformIDs(1, &platform, NULL);
+  clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof value, value, NULL);
+  for_oclgrind = !strcmp((char *)value, "Oclgrind");
   clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 8, devices, &device_count);
   context = clCreateContext(NULL, device_count, devices, NULL, NULL, NULL);
 
@@ -153,7 +158,8 @@ int main(void) {
   clRetainKernel(kernels[0]);
   show_program("with kernels");
   for (int i = 0; i < 2; i++) show_kernel(kernels[i]);
-  printf("rebuild with kernels: %d\n", clBuildProgram(program, 0, NULL, "-I inc -D N=9", NULL, NULL));
+  if (!for_oclgrind)
+    printf("rebuild with kernels: %d\n", clBuildProgram(program, 0, NULL, "-I inc -D N=9", NULL, NULL));
   for (int i = 0; i < 3; i++) clReleaseKernel(kernels[i % 2]);
   clReleaseProgram(program);
 
@@ -162,7 +168,7 @@ int main(void) {
   build("-I inc -D N=2");
   show_program("rebuilt");
   cl_kernel kernel = clCreateKernel(program, "first", NULL);
-  cl_kernel clone = clCloneKernel(kernel, &status);
+  cl_kernel clone = for_oclgrind ? NULL : clCloneKernel(kernel, &status);
   printf("clone: %d\n", status);
   clReleaseProgram(program);
   if (clone) clReleaseKernel(kernel), kernel = clone;

@@ -35,6 +35,9 @@ class OpenCL(Backend):
         names = {pocl.PLATFORM: pocl.SOURCE_NAME, "NVIDIA CUDA": b"<kernel>"}
         return names.get(device.platform, b"input.cl")
 
+    def admitted(self, theirs: Environment, own: Environment) -> Environment:
+        return variables.admitted(theirs, own)
+
     def loading(self, library: bytes, environment: Environment) -> Environment:
         others = (item for item in environment if not item.startswith(b"OCL_ICD_"))
         return (*others, b"OCL_ICD_VENDORS=" + library)

@@ -59,11 +59,13 @@ def compile_task(task: Task) -> Product:
         program = _Program(context, task.source or b"\n")
         build(program, [device], options.join(task.flags, task.folders))
         log = read_log(program, device)
-        kernels = _kernels(program)
+        kernels = _kernels(program, device)
         export = functools.partial(_export, program)
         binary = None
         if scratch and not task.export and kernels and task.device.type == "cpu":
             binary = pocl.lean_export(scratch, [kernel.name for kernel in kernels], export)
+        if binary is None and scratch and kernels and not task.may_load:
+            raise UnservableError("this program's export would run its code", reason="export")
         return Product(binary or export(), pocl.tidy_log(log, scratch) if scratch else log, kernels)
     except CompileError as error:
         if scratch:
@@ -76,10 +78,25 @@ def compile_task(task: Task) -> Product:
             pocl.empty_cache(scratch)
 
 
-def _kernels(program: _Program) -> tuple[KernelInfo, ...]:
+def _kernels(program: _Program, device: cl.Device) -> tuple[KernelInfo, ...]:
     if not program.get_info(cl.program_info.NUM_KERNELS):
         return ()
-    return tuple(KernelInfo(each.function_name, each.attributes) for each in program.all_kernels())
+    return tuple(
+        KernelInfo(each.function_name, _attributes(each), preferred_multiple(each, device))
+        for each in program.all_kernels()
+    )
+
+
+def _attributes(kernel: cl.Kernel) -> str:
+    try:
+        return kernel.attributes
+    except UnicodeDecodeError as error:  # Oclgrind answers from memory that it has freed
+        return error.object.decode(errors="replace")
+
+
+def preferred_multiple(kernel: cl.Kernel, device: cl.Device) -> int:
+    query = cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE
+    return cast("int", cl.Kernel.get_work_group_info(kernel, query, device))
 
 
 def _export(program: _Program) -> bytes:

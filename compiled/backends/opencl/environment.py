@@ -40,6 +40,17 @@ _EXTRA_OPTIONS = (
     b"AMD_OCL_BUILD_OPTIONS",
     b"CLOVER_EXTRA_",
 )
+_HARMLESS = (
+    *(name + b"=" for name in _SELECTING),
+    b"POCL_EXTRA_BUILD_FLAGS=",  # `steering` checks these two as options
+    b"OCLGRIND_BUILD_OPTIONS=",
+    b"POCL_WORK_GROUP_METHOD=",
+    b"POCL_WORK_GROUP_SPECIALIZATION=",
+    b"POCL_MAX_WORK_GROUP_SIZE=",
+    b"POCL_FULL_REPLICATION_THRESHOLD=",
+    b"CUDA_FORCE_PTX_JIT=",
+    b"HSA_OVERRIDE_GFX_VERSION=",
+)
 PREFIXES = _LOADING + _SELECTING + _ALL_STEERING
 
 
@@ -67,6 +78,12 @@ def steering(platform: str, environment: Environment) -> Environment:
                     reason="environment",
                 )
     return result
+
+
+@functools.lru_cache(maxsize=256)
+def admitted(theirs: Environment, own: Environment) -> Environment:
+    kept = (item for item in theirs if item.startswith(_HARMLESS) or item in own)
+    return tuple(sorted({*kept, *(item for item in own if item.startswith(_LOADING))}))
 
 
 def icd_files(environment: Environment) -> list[bytes]:

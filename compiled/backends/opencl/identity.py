@@ -77,7 +77,7 @@ def devices() -> list[tuple[Device, cl.Device]]:
         platforms = cl.get_platforms()
     except cl.Error:
         return found
-    for platform in platforms:
+    for platform in dict.fromkeys(platforms):  # a driver that is named twice is listed twice
         try:
             handles = platform.get_devices()
         except cl.Error:

@@ -67,10 +67,12 @@ def lean_export(scratch: Path, kernels: Sequence[str], export: Callable[[], byte
     looks for. What is left is the state of a source build. None: this did not work out.
     """
     bitcode = list(cache_dir(scratch).glob("*/*/program.bc"))
-    placeholder = _placeholder(scratch, kernels) if len(bitcode) == 1 else None
+    # An `asm` label can give a kernel any name, and PoCL shortens long ones.
+    plain = all(re.fullmatch(r"\w{1,199}", kernel) for kernel in kernels)
+    placeholder = _placeholder(scratch, kernels) if plain and len(bitcode) == 1 else None
     if placeholder is None:
         return None
-    names = [f"/{kernel}/0-0-0/{kernel}.so" for kernel in kernels if len(kernel) < 200]
+    names = [f"/{kernel}/0-0-0/{kernel}.so" for kernel in kernels]
     for name in names:
         path = bitcode[0].parent / name[1:]
         path.parent.mkdir(parents=True, exist_ok=True)

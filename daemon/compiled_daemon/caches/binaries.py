@@ -44,7 +44,7 @@ class Binaries:
         self._tasks = Tasks()
         self._trimming = asyncio.Lock()
         self._writing = asyncio.Lock()
-        self._store_failed = False
+        self.store_problem = ""
         self.configure(config)
 
     def configure(self, config: Cache) -> None:
@@ -105,11 +105,12 @@ class Binaries:
                 await self.disk.write(digest, data)
         except OSError as error:
             self._counters.store_errors += 1
-            if not self._store_failed:
-                log.warning("cannot store in %s: %s", self.disk.folder, error.strerror)
-            self._store_failed = True
+            problem = f"cannot store in {self.disk.folder}: {error.strerror}"
+            if problem != self.store_problem:
+                log.warning("%s", problem)
+            self.store_problem = problem
             return False
-        self._store_failed = False
+        self.store_problem = ""
         self.disk_bytes += len(data) - (before or 0)
         self.disk_entries += before is None
         if self.disk_bytes > self._config.max_size and not self._trimming.locked():

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import AsyncIterator
 
 from cachetools import TTLCache
 
 from compiled import messages as m
-from compiled.errors import BuildLimitError, CompilerCrashError, UnservableError
+from compiled.errors import BuildLimitError, CompileError, CompilerCrashError, UnservableError
 from compiled_daemon.caches.binaries import Binaries
 from compiled_daemon.caches.entry import Entry, Meta
+from compiled_daemon.caller import is_trusted
 from compiled_daemon.counters import Counters
 from compiled_daemon.database.recipes import Recipes
 from compiled_daemon.farm.flights import Flights, Found
@@ -56,6 +59,9 @@ class Builder:
         if failure := self.fatal.get((order.digest, order.export)):
             raise failure.error()
         reason = self._binaries.why_absent(order.digest)
+        if len(self.queues.queued) >= (depth := self._pool.config.limits.queue_depth):
+            text = f"{depth} builds are queued already; `queue_depth` under [limits] raises that"
+            raise UnservableError(text, reason="busy")
         self._counters.missed(reason)
         async with self.queues.slot(ticket):
             answer = await self._compile(order, ticket)
@@ -76,11 +82,31 @@ class Builder:
         await self._binaries.add(entry)
         return entry, "compiled"
 
+    @contextlib.asynccontextmanager
+    async def _room(self) -> AsyncIterator[None]:
+        """A compiler on a full disk blames the source, crashes, or cuts its output short."""
+        if self._pool.disk_full():
+            await self._binaries.make_room()
+        if not self._pool.disk_full():
+            try:
+                yield
+            except CompileError as error:
+                if not (self._pool.disk_full() or "No space left" in error.log):
+                    raise
+            else:
+                if not self._pool.disk_full():
+                    return
+        raise UnservableError("the daemon's disk is full", reason="disk-full")
+
     async def _compile(self, order: Order, ticket: Ticket) -> Compiled:
         target = order.target
-        profile = target.profile._replace(background=ticket.priority is Priority.BACKGROUND)
+        guest = None if is_trusted(order.label.uid) else order.label.uid
+        background = ticket.priority is Priority.BACKGROUND
+        profile = target.profile._replace(background=background, guest=guest)
+        message = Compile(order.job, target.device, order.export, order.export or guest is None)
         try:
-            answer = await self._pool.call(profile, Compile(order.job, target.device, order.export))
+            async with self._room():
+                answer = await self._pool.call(profile, message)
         except (CompilerCrashError, BuildLimitError) as error:
             log.warning("%s on %s: %s", order.digest[:12], target.device.name, error.message)
             if error.reason == "killed":  # from outside, which says nothing of the program

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,16 +15,20 @@ from compiled.config import Config
 from compiled.errors import CompilerCrashError, ProtocolError, UnservableError
 from compiled_daemon.counters import Counters
 from compiled_daemon.farm.workers import ProcessWorker, Profile, ThreadWorker, Worker
+from compiled_daemon.folders import Folders
 from compiled_daemon.logs import log
+
+_SPARE_BYTES = 2 << 20
 
 
 class Pool:
-    def __init__(self, config: Config, budget: int, scratch: Path, counters: Counters) -> None:
+    def __init__(self, config: Config, budget: int, folders: Folders, counters: Counters) -> None:
         self.config = config
         self.budget = budget
         self.environment = settings.variables(backends.all_variables())
         self._own = dict(os.environb)  # a driver on a thread changes the real one
-        self._scratch = scratch
+        self._folders = folders
+        self._scratch = folders.scratch
         self._counters = counters
         # A worker dies with the thread that spawned it, and these threads never exit.
         self._threads = ThreadPoolExecutor(4096, "executor")
@@ -63,11 +68,19 @@ class Pool:
             self._busy.discard(worker)
         unwell = isinstance(answer, m.Failure) and answer.reason.endswith("-error")
         self._idle[worker] = profile, loop.call_later(limits.worker_idle, self._retire, worker)
-        if unwell or worker.worn_out(limits):
+        # A guest's code may have run in it, and must have no hand in a later binary.
+        tainted = profile.guest is not None and getattr(message, "may_load", False)
+        if unwell or tainted or worker.worn_out(limits):
             self._retire(worker)
         while self._idle and len(self) > 2 * self.budget:
             self._retire(next(iter(self._idle)))
         return answer
+
+    def disk_full(self) -> bool:
+        try:
+            return shutil.disk_usage(self._folders.cache).free < _SPARE_BYTES
+        except OSError:
+            return False  # somebody removed the cache, and it will be made anew
 
     def _take(self, profile: Profile) -> Worker:
         # The latest first, so that those not needed reach their idle time.
@@ -83,11 +96,20 @@ class Pool:
             raise UnservableError("the daemon is stopping", reason="stopping")
         # The daemon has one environment, and cannot load a driver a second time.
         own = backends.get(profile.backend).relevant(self.environment)
-        same = (profile.environment, profile.generation) == (own, 0)
+        same = (profile.environment, profile.generation, profile.guest) == (own, 0, None)
         if self.config.isolation == "thread" and same:
             return ThreadWorker(profile, self._scratch)
         self._counters.workers_started += 1
-        return ProcessWorker(profile, self._scratch, self._own)
+        return ProcessWorker(profile, self._scratch, self._own, self._hidden())
+
+    def _hidden(self) -> list[Path]:
+        """What a confined worker must not read, even if it lies among the software."""
+        if not self.config.confine:
+            return []
+        credentials = os.environ.get("CREDENTIALS_DIRECTORY")
+        private = self._folders.cache, self._folders.state, self.config.path, credentials
+        lower = *self.config.cache.read_only, *settings.read_only_dirs()
+        return [Path(each) for each in (*private, *lower) if each]
 
     def _retire(self, worker: Worker) -> None:
         self._idle.pop(worker)[1].cancel()

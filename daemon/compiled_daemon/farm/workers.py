@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -41,6 +41,7 @@ class Profile(NamedTuple):
     library: bytes = b""  # load this driver alone
     generation: int = 0  # of the drivers' files
     background: bool = False
+    guest: int | None = None  # another user, whose sources no other worker sees
 
 
 class Worker(Protocol):
@@ -65,7 +66,10 @@ def worker_environment(own: Mapping[bytes, bytes], wanted: Environment) -> dict[
 class ProcessWorker:
     """A process that starts at the first call."""
 
-    def __init__(self, profile: Profile, parent: Path, own: Mapping[bytes, bytes]) -> None:
+    def __init__(
+        self, profile: Profile, parent: Path, own: Mapping[bytes, bytes], hidden: Sequence[Path]
+    ) -> None:
+        self._hidden = hidden
         self._profile = profile
         self._parent = parent
         self._own = own
@@ -82,6 +86,7 @@ class ProcessWorker:
         profile = self._profile
         command = [sys.executable, "-P", "-m", "compiled_daemon.worker"]
         command += ["--background"] * profile.background
+        command += (f"--hide={path}" for path in self._hidden)
         command += [profile.backend, str(scratch), os.fsdecode(profile.library)]
         environment = worker_environment(self._own, profile.environment)
         with open(scratch / "output", "ab") as output, self._far_end:

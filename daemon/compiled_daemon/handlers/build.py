@@ -23,6 +23,8 @@ from compiled_daemon.keys.order import Order
 async def build(core: Core, caller: Caller, request: m.Build) -> m.Built:
     with counted(core, caller):
         order, closed, launches = await planning.plan(core, caller, request)
+        if core.refused and (caller.uid, order.digest) in core.refused:
+            raise UnservableError("the driver refused this binary before", reason="refused")
         entry, origin = await carry_out(core, order, Priority.WAITING, request.context)
     return m.Built(
         digest=order.digest,
@@ -98,6 +100,9 @@ def _program(core: Core, order: Order, context: str) -> programs.Program:
 async def report(core: Core, caller: Caller, request: m.Report) -> m.Done:
     _passed(core, caller, request.reason, "the caller built by itself")
     if re.fullmatch("[0-9a-f]{64}", request.digest):
+        if not caller.trusted:  # one user's word takes nothing from the others
+            core.refused[caller.uid, request.digest] = True
+            return m.Done()
         await core.binaries.refuse(request.digest)
         core.programs.remove(lambda _, program: program.meta.digest == request.digest)
     return m.Done()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import re
 import sqlite3
@@ -15,10 +16,12 @@ from typing import BinaryIO
 
 import msgspec
 
+from compiled import backend as backends
 from compiled import messages as m
 from compiled import tuning
 from compiled.errors import CompiledError, RequestError, UnservableError
 from compiled.records import BundleSummary, TuningEntry
+from compiled.scan import scan
 from compiled.version import __version__
 from compiled_daemon import bundle
 from compiled_daemon.caches import entry as entries
@@ -31,6 +34,8 @@ from compiled_daemon.database.recipes import Recipe
 from compiled_daemon.database.runtimes import as_json
 from compiled_daemon.handlers.caches import Filter, bind
 from compiled_daemon.keys.inventory import digest_of
+from compiled_daemon.keys.snapshots import check_plain
+from compiled_daemon.worker.jobs import Job
 
 _PIECE = 1 << 20
 _COUNTED = {
@@ -120,7 +125,8 @@ async def take_in(core: Core, caller: Caller, request: m.Import) -> m.Bundled:
     """The whole file is checked before anything changes."""
     try:
         with tempfile.TemporaryFile(dir=core.folders.scratch) as file:
-            await _receive(caller, request.path, file)
+            most = math.inf if caller.trusted else core.config.cache.max_size
+            await _receive(caller, request.path, file, most)
             product, kinds = await asyncio.to_thread(_check, file)
             counts = await _merge(core, caller, file)
     except OSError as error:
@@ -134,6 +140,8 @@ async def take_in(core: Core, caller: Caller, request: m.Import) -> m.Bundled:
     if lost := kinds.total() - counts[bundle.Binary]:
         why = "there is no room" if caller.trusted else "only the daemon's owner may import them"
         warnings.append(f"{lost} binaries were left out: {why}")
+    if not caller.trusted:
+        warnings.append("pins and recipes with headers are imported only for the daemon's owner")
     with contextlib.suppress(UnservableError):
         views = await core.inventory.views(request.environment, caller)
         present = {device.kind for view in views for device in view.devices}
@@ -146,13 +154,15 @@ async def take_in(core: Core, caller: Caller, request: m.Import) -> m.Bundled:
     return _summary(counts, warnings)
 
 
-async def _receive(caller: Caller, path: bytes, file: BinaryIO) -> None:
+async def _receive(caller: Caller, path: bytes, file: BinaryIO, most: float) -> None:
     for offset in itertools.count(0, _PIECE):
         (piece,) = await caller.read([path], (offset, _PIECE))
         if piece is None or piece.error:
             raise RequestError(piece.error if piece else "no such file")
         if not offset:
             bundle.check_start(piece.content)
+        if offset > most:
+            raise RequestError("it is larger than the daemon's `max_size`")
         await asyncio.to_thread(file.write, piece.content)
         if len(piece.content) < _PIECE:
             break
@@ -204,13 +214,29 @@ def merge_user_data(db: sqlite3.Connection, owner: int, record: bundle.Record) -
         db.execute(f"REPLACE INTO {table} VALUES ({marks})", (*row[:-1], record.changed))
 
 
+def admissible(caller: Caller, record: bundle.Record) -> bool:
+    """The daemon did not take a bundle's snapshots itself. From another user it accepts only jobs
+    that are just a source and options, and would pass as a request."""
+    if caller.trusted or not isinstance(record, bundle.Pinned | bundle.Recorded):
+        return True
+    job = record.job
+    try:
+        options = backends.get(job.backend).parse(job.flags)
+        check_plain(job.source, options)
+    except CompiledError:
+        return False
+    bare = msgspec.structs.replace(Job(job.backend, job.source), flags=options.flags)
+    return job == bare and scan(job.source).closed
+
+
 async def _merge(core: Core, caller: Caller, file: BinaryIO) -> Counter[type]:
     counts: Counter[type] = Counter()
 
     def user_data_first(db: sqlite3.Connection) -> None:
         for record in bundle.records(file):
-            merge_user_data(db, caller.scope, record)
-            counts[type(record)] += 1
+            if admissible(caller, record):
+                merge_user_data(db, caller.scope, record)
+                counts[type(record)] += 1
 
     await core.database.write(user_data_first)
     counts[bundle.Binary] = 0
@@ -226,7 +252,7 @@ async def _merge(core: Core, caller: Caller, file: BinaryIO) -> Counter[type]:
             elif not await core.binaries.store(entry.with_labels(tuple(labels))):
                 continue
             counts[bundle.Binary] += 1
-        elif isinstance(record, bundle.Recorded):
+        elif isinstance(record, bundle.Recorded) and admissible(caller, record):
             await core.recipes.add([(_recipe(caller, record), record.job)], merge=True)
     return counts
 

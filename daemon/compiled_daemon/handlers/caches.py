@@ -106,7 +106,7 @@ async def _entries(core: Core, wanted: Filter) -> list[CacheEntry]:
     if "binary" in wanted.caches:
         found = await core.binaries.find(wanted.digest, wanted.binary)
         lines = (_line("binary", meta, wanted.labels(meta), s.size, s.used) for s, meta in found)
-        pinned = core.pins.digests()
+        pinned = {pin.digest for pin in core.pins.visible(wanted.caller)}
         return [replace(each, pinned=True) if each.digest in pinned else each for each in lines]
     return [
         replace(
@@ -142,6 +142,7 @@ async def remove(core: Core, caller: Caller, request: m.Remove) -> m.Done:
     wanted = await bind(core, caller, request.query, request.environment)
     if "binary" not in wanted.caches:
         return m.Done(core.programs.remove(wanted.program))
+    caller.require_trust("remove binaries, which all users share")
     core.builder.fatal.clear()
     if request.query in (Query(), Query(cache="binary")):
         core.programs.remove(lambda *_: True)

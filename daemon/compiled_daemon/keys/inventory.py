@@ -133,7 +133,10 @@ class Inventory:
         self._generation = 0
 
     async def view(self, backend: Backend, environment: Environment, caller: Caller) -> View:
-        key = backend.name, backend.relevant(environment)
+        environment = backend.relevant(environment)
+        if not caller.trusted:
+            environment = backend.admitted(environment, backend.relevant(self._pool.environment))
+        key = backend.name, environment
         task = self._views.get(key)
         if task and task.done():
             if task.cancelled() or task.exception():
@@ -167,6 +170,11 @@ class Inventory:
             if target is None:
                 text = f"the daemon does not see the same driver for {wanted.name}"
                 raise UnservableError(text, reason="other-driver")
+        if not caller.trusted:
+            theirs = backend.steering(target.device, backend.relevant(environment))
+            for item in set(theirs) - set(target.steering):
+                name = os.fsdecode(item.partition(b"=")[0])
+                raise UnservableError(f"a shared daemon does not take {name}", reason="environment")
         return target
 
     async def views(

@@ -66,7 +66,7 @@ class Snapshots:
             needed.update((path, known[path]) for path in paths)
             return [known[path] for path in paths]
 
-        names_itself = _check(source, options)
+        names_itself = check_plain(source, options)
         found = await headers.gather(
             await headers.scanned(source, b"the source", digest), search, read, self.limits
         )
@@ -82,7 +82,7 @@ def _size(snapshot: Snapshot) -> int:
     return snapshot.job.size + sum(len(path) + 200 for path in snapshot.read) + 2000
 
 
-def _check(source: bytes, options: Options) -> bool:
+def check_plain(source: bytes, options: Options) -> bool:
     """Refuse what is no plain source with plain options. Says whether an option uses __FILE__."""
     if source.startswith(_SPIRV):
         raise UnservableError("SPIR-V is left to the driver", reason="spir-v")

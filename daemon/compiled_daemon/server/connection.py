@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, cast
 from compiled import backend as backends
 from compiled import codec
 from compiled import messages as m
+from compiled.config import Limits
 from compiled.errors import CompiledError, ProtocolError, UnavailableError
 from compiled.records import File
 from compiled.transport import sockets
+from compiled.units import show_size
 from compiled.version import __version__
 from compiled_daemon.caller import Caller
 from compiled_daemon.handlers import HANDLERS
@@ -26,12 +28,18 @@ if TYPE_CHECKING:
 
 _HEARTBEAT = bytes(codec.encode(0, m.Heartbeat()))
 _GREETING_SIZE = 4096
+_OTHERS_AT_ONCE = 8  # requests other than builds, whose replies can be large
 
 
 @functools.cache
 def _welcome() -> m.Welcome:
     variables = {name: backends.get(name).variables for name in backends.names()}
     return m.Welcome(m.PROTOCOL_VERSION, __version__, os.getpid(), variables)
+
+
+def _over(what: str, key: str) -> UnavailableError:
+    text = f"the limit of {what} is reached; `{key}` under [limits] raises it"
+    return UnavailableError(text, reason="busy")
 
 
 class Exchange(Caller):
@@ -42,6 +50,7 @@ class Exchange(Caller):
     def __init__(self, connection: Connection, request_id: int, request: m.Request) -> None:
         self.pid, self.uid, _ = connection.peer
         self.request = request
+        self.size = 0  # of the frames that it holds on to
         self.questions: dict[int, asyncio.Future[m.Files]] = {}
         self._connection = connection
         self._id = request_id
@@ -74,6 +83,10 @@ class Connection(asyncio.Protocol):
         self._server = server
         self._decoder = codec.Decoder(m.TO_DAEMON, _GREETING_SIZE)
         self._greeted = False
+        self._turns = asyncio.Semaphore(_OTHERS_AT_ONCE)
+        self._unread = 0  # refusals since the client last read
+        self._progress = time.monotonic()
+        self._held = 0
 
     @property
     def busy(self) -> bool:
@@ -82,19 +95,48 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
         self.peer = sockets.peer(transport.get_extra_info("socket"))
-        self._server.connections.add(self)
-        self._server.last_active = time.monotonic()
+        self._usage = self._server.admit(self)
+        if self._usage.connections > (most := self._limits.connections):
+            self.close(_over(f"{most} connections", "connections"))
+
+    @property
+    def _limits(self) -> Limits:
+        return self._server.core.config.limits
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
+        self._usage.connections -= 1
+        self._hold(-self._held)
         for exchange in self.open.values():
+            exchange.size = 0
             exchange.task.cancel()
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self._usage.memory += size
 
     def pause_writing(self) -> None:
         self.writable.clear()
+        self._progress = time.monotonic()
 
     def resume_writing(self) -> None:
         self.writable.set()
+        self._unread = 0
+
+    def drop_if_stalled(self) -> None:
+        """In the middle of a frame, or not reading. A client that wakes up connects again."""
+        owes = any(each.questions for each in self.open.values())
+        stuck = self._decoder.buffered or not (self._greeted and self.writable.is_set()) or owes
+        if not stuck:
+            self._progress = time.monotonic()
+        elif time.monotonic() - self._progress > self._limits.stall_time:
+            self._transport.abort()
+
+    def _refuse(self, request_id: int, error: CompiledError) -> None:
+        self._unread += not self.writable.is_set()
+        if self._unread > self._limits.open_requests:
+            self._transport.abort()
+        self.send(request_id, m.Failure.of(error))
 
     def send(self, request_id: int, message: m.Message) -> None:
         if not self._transport.is_closing():
@@ -110,10 +152,26 @@ class Connection(asyncio.Protocol):
         self._transport.close()
 
     def data_received(self, data: bytes) -> None:
-        self._decoder.feed(data)
+        if self.writable.is_set():
+            self._progress = time.monotonic()
+        self._hold(len(data))
+        if self._usage.memory > (most := self._limits.request_memory):
+            self.close(_over(f"{show_size(most)} of open requests", "request_memory"))
+            return
+        decoder = self._decoder
+        decoder.feed(data)
         try:
-            while not self._transport.is_closing() and (frame := self._decoder.next()):
+            while not self._transport.is_closing():
+                before = decoder.buffered
+                if not (frame := decoder.next()):
+                    break
                 self._receive(*frame)
+                # Its bytes count for as long as its request is open.
+                exchange = self.open.get(frame.id)
+                if exchange and not isinstance(exchange.request, m.Import):
+                    exchange.size += before - decoder.buffered
+                else:
+                    self._hold(decoder.buffered - before)
         except ProtocolError as error:
             self.close(error)
 
@@ -134,10 +192,11 @@ class Connection(asyncio.Protocol):
             raise ProtocolError(f"a message with the id {request_id} is wrong: {why}")
         elif not isinstance(message, m.Request):
             error = message if isinstance(message, ProtocolError) else None
-            self.send(request_id, m.Failure.of(error or ProtocolError("hello comes only once")))
+            self._refuse(request_id, error or ProtocolError("hello comes only once"))
         elif self._server.draining and not isinstance(message, m.Stop | m.GetStats):
-            stopping = UnavailableError("the daemon is stopping", reason="stopping")
-            self.send(request_id, m.Failure.of(stopping))
+            self._refuse(request_id, UnavailableError("the daemon is stopping", reason="stopping"))
+        elif len(self.open) >= (most := self._limits.open_requests):
+            self._refuse(request_id, _over(f"{most} open requests", "open_requests"))
         else:
             exchange = self.open[request_id] = Exchange(self, request_id, message)
             exchange.task = asyncio.create_task(self._answer(request_id, exchange))
@@ -155,24 +214,31 @@ class Connection(asyncio.Protocol):
                 reason="version",
             )
         self._greeted = True
-        self._decoder.max_frame = self._server.core.config.limits.frame_size
+        self._decoder.max_frame = self._limits.frame_size
         self.send(0, _welcome())
 
     async def _answer(self, request_id: int, exchange: Exchange) -> None:
-        request = exchange.request
         try:
-            try:
-                reply = await HANDLERS[type(request)](self._server.core, exchange, request)
-            except CompiledError as error:
-                reply = m.Failure.of(error)
-            except Exception as error:
-                log.exception("a %s request failed", type(request).__name__)
-                reply = m.Failure.of(CompiledError(f"the daemon failed: {error!r}"))
-            await exchange.tell(reply)
+            if isinstance(exchange.request, m.Build | m.GetStats | m.Stop):
+                await exchange.tell(await self._reply(exchange))
+            else:
+                async with self._turns:
+                    await exchange.tell(await self._reply(exchange))
         finally:
             self._finish(request_id, exchange)
+
+    async def _reply(self, exchange: Exchange) -> m.Reply:
+        request = exchange.request
+        try:
+            return await HANDLERS[type(request)](self._server.core, exchange, request)
+        except CompiledError as error:
+            return m.Failure.of(error)
+        except Exception as error:
+            log.exception("a %s request failed", type(request).__name__)
+            return m.Failure.of(CompiledError(f"the daemon failed: {error!r}"))
 
     def _finish(self, request_id: int, exchange: Exchange) -> None:
         if self.open.get(request_id) is exchange:
             del self.open[request_id]
+            self._hold(-exchange.size)
         self._server.last_active = time.monotonic()

@@ -4,46 +4,63 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import operator
 import os
 import resource
 import signal
 import time
 from typing import NamedTuple
 
+from compiled import config as configs
 from compiled import settings
 from compiled.config import Config
+from compiled.errors import CompiledError
+from compiled.text import one_line
 from compiled.version import __version__
 from compiled_daemon.core import Core
 from compiled_daemon.folders import Folders
 from compiled_daemon.handlers import recorded, warming
 from compiled_daemon.logs import log
-from compiled_daemon.server.listener import Address, Server
+from compiled_daemon.server import systemd
+from compiled_daemon.server.address import Address, Inherited
+from compiled_daemon.server.listener import Server
 from compiled_daemon.tasks import Tasks
 
 _ON_DEMAND_IDLE_SECONDS = 600
+_FIXED_AT_START = ("group", "metrics", "cache.read_only")
 
 
 class Arguments(NamedTuple):
     workers: int | None = None
     on_demand: bool = False
+    config: str | os.PathLike[str] | None = None
 
 
 async def serve(config: Config, arguments: Arguments) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
-    address = Address(settings.socket_path())
-    try:
+    sock = systemd.inherited_socket()
+    # A client's daemon is that user's alone, whatever /etc/compiled says of the system's.
+    group = None if arguments.on_demand else config.group
+    address = Inherited(sock) if sock else Address(settings.socket_path(), group)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(address.release)
         folders = Folders(service=not arguments.on_demand)
-    except BaseException:
-        address.release()
-        raise
+        on_failure.callback(folders.close)
+        core = Core(config, folders, arguments.workers)
+        if config.metrics.port and not arguments.on_demand:
+            from compiled_daemon.server import metrics
+
+            metrics.start(core)
+        on_failure.pop_all()
+    arguments = arguments._replace(config=arguments.config or settings.path_in("COMPILED_CONFIG"))
     os.chdir("/")  # keep no file system busy
     with contextlib.closing(folders):
-        await Life(Core(config, folders, arguments.workers), address, arguments).run()
+        await Life(core, address, arguments).run()
 
 
 class Life:
-    def __init__(self, core: Core, address: Address, arguments: Arguments) -> None:
+    def __init__(self, core: Core, address: Address | Inherited, arguments: Arguments) -> None:
         self._core = core
         self._address = address
         self._arguments = arguments
@@ -51,12 +68,14 @@ class Life:
         self._stopping = asyncio.Event()
         self._stopped = asyncio.Event()
         self._draining: asyncio.Task[None] | None = None
+        self._notifier = systemd.Notifier(managed=not arguments.on_demand)
         core.stop = self._stop
 
     async def run(self) -> None:
         core, loop = self._core, asyncio.get_running_loop()
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, self._interrupt)
+        loop.add_signal_handler(signal.SIGHUP, self._reload)
         await self._server.listen(self._address.socket)
         log.info(
             "compiled %s serves %s with %d workers; the cache is in %s",
@@ -71,9 +90,43 @@ class Life:
         watches = Tasks()
         watches.start(self._watch_idleness())
         watches.start(recorded.follow_drivers(core, at_start=not self._arguments.on_demand))
+        watches.start(self._server.drop_stalled())
+        self._notifier.send("READY=1")
+        reporting = asyncio.create_task(self._report())
         await self._stopping.wait()
+        self._notifier.send("STOPPING=1")
         await watches.cancel()
         await self._shut_down()
+        reporting.cancel()
+
+    async def _report(self) -> None:
+        counters = self._core.counters
+        while self._notifier:
+            gauges = self._core.gauges()
+            self._notifier.send(
+                f"STATUS={counters.hits} hits, {counters.compiles} compiles; "
+                f"{gauges['building']} building, {gauges['queued']} queued",
+                *["WATCHDOG=1"] * bool(self._notifier.watchdog_seconds),
+            )
+            await asyncio.sleep(min(self._notifier.watchdog_seconds / 3 or 5, 5))
+
+    def _reload(self) -> None:
+        core = self._core
+        self._notifier.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            config = configs.load(self._arguments.config)
+        except CompiledError as error:
+            log.error("%s; keeping the old config", error)
+            self._notifier.send(f"STATUS=keeping the old config: {one_line(str(error))}")
+        else:
+            for key in _FIXED_AT_START:
+                if operator.attrgetter(key)(config) != operator.attrgetter(key)(core.config):
+                    log.warning("the change of `%s` takes effect at the next start", key)
+            core.reconfigure(config)
+            log.info("reloaded %s", config.path or "the defaults")
+            if not (self._arguments.on_demand or self._server.draining):
+                core.background.start(warming.at_start(core))
+        self._notifier.send("READY=1")
 
     def _interrupt(self) -> None:
         """The first signal drains, and a second cuts that short."""

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from compiled import codec
 from compiled import messages as m
+from compiled_daemon.worker import confine
 from compiled_daemon.worker.compiler import Compiler
 from compiled_daemon.worker.jobs import TO_WORKER
 
@@ -24,12 +25,13 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("library", type=os.fsencode)
     parser.add_argument("--background", action="store_true")
+    parser.add_argument("--hide", type=Path, action="append", help="confine, and hide this")
     given = parser.parse_args()
 
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if given.background:
-        os.nice(15)  # the kernel derives the I/O priority from this too
+        confine.lower_priority()
     link = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     compiler = Compiler(given.backend, given.scratch, given.library)
@@ -38,6 +40,10 @@ def main() -> None:
         decoder.feed(data)
         while frame := decoder.next():
             assert isinstance(frame.message, m.Message)
+            # Before a client's first byte reaches the compiler. The device says where that lies.
+            if given.hide and (device := getattr(frame.message, "device", None)):
+                confine.confine(given.scratch, device.files, given.hide)
+                given.hide = None
             link.sendall(codec.encode(frame.id, compiler.answer(frame.message)))
     os._exit(0)  # some drivers hang or crash in their exit handlers
 

@@ -44,7 +44,15 @@ class Compiler:
 
     def _compile(self, order: Compile) -> Product:
         job = order.job
-        task = Task(order.device, job.source, job.flags, job.folders, order.export, self._scratch)
+        task = Task(
+            order.device,
+            job.source,
+            job.flags,
+            job.folders,
+            order.export,
+            self._scratch,
+            order.may_load,
+        )
         try:
             self._lay_out(job)
             with contextlib.chdir(self._path(job.cwd)):

@@ -36,6 +36,7 @@ class Compile(m.Message, frozen=True):
     job: Job
     device: Device
     export: bool = False
+    may_load: bool = True
 
 
 class Compiled(m.Message, frozen=True):

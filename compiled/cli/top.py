@@ -1,0 +1,74 @@
+"""top."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from compiled.cli.output import json_option, print_json, table
+from compiled.client import Client
+from compiled.errors import UnavailableError
+from compiled.text import one_line
+from compiled.units import show_size
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+def _screen(stats: dict[str, Any]) -> RenderableType:
+    from rich.console import Group
+    from rich.text import Text
+
+    rate = (stats["hits"] + stats["joined"]) / max(1, stats["requests"])
+    head = (
+        f"compiled {stats['version']}, pid {stats['pid']}, up {stats['uptime']} s\n"
+        f"{stats['requests']} requests, hit rate {rate:.0%}, {stats['seconds_saved']:.1f} s saved; "
+        f"{stats['compiles']} compiles, {stats['failures']} failures, "
+        f"{stats['passed_through']} passed through\n"
+        f"{stats['workers']} workers, {stats['building']} of {stats['budget']} building; "
+        f"{stats['entries']} entries, {show_size(stats['disk_bytes'])} on disk, "
+        f"{show_size(stats['memory_bytes'])} in memory\n"
+    )
+    rows = (
+        (b["program"], b["device"], b["priority"], f"{b['seconds']} s") for b in stats["builds"]
+    )
+    return Group(
+        Text(head),
+        table(["building", "device", "priority", ">for"], rows),
+        Text(),
+        table(["queue", ">waiting"], stats["queues"].items()),
+    )
+
+
+@click.command()
+@click.option("--once", is_flag=True, help="Print one screen and exit, as without a terminal.")
+@click.option("--interval", type=click.FloatRange(0.05), default=1.0, show_default=True)
+@json_option
+def top(once: bool, interval: float, as_json: bool) -> None:
+    """Watch queues, builds, workers and hits."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    with Client() as client:
+        stats = client.stats()
+        if as_json:
+            print_json(stats)
+        elif once or not sys.stdout.isatty():
+            Console().print(_screen(stats))
+        else:
+            live = Live(_screen(stats), screen=True, auto_refresh=False)
+            with contextlib.suppress(KeyboardInterrupt), live:
+                while True:
+                    try:
+                        live.update(_screen(client.stats()), refresh=True)
+                    except UnavailableError as error:
+                        live.update(Text(one_line(error.message)), refresh=True)
+                    time.sleep(interval)
+
+
+COMMANDS = (top,)

@@ -1,0 +1,47 @@
+"""The counters for Prometheus."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from compiled.errors import ConfigError
+from compiled_daemon.core import Core
+
+
+class _Collector(Collector):
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in self._core.counters.values().items():
+            if isinstance(value, dict):
+                label = "origin" if name.endswith("origin") else "reason"
+                family = CounterMetricFamily(f"compiled_{name}", _help(name), labels=[label])
+                for key, count in value.items():
+                    family.add_metric([key], count)
+                yield family
+            else:
+                yield CounterMetricFamily(f"compiled_{name}", _help(name), value)
+        for name, number in self._core.gauges().items():
+            yield GaugeMetricFamily(f"compiled_{name}", _help(name), number)
+
+
+def _help(name: str) -> str:
+    return f"`{name}` in `compiled stats`"
+
+
+def start(core: Core) -> None:
+    """Serves on a thread, for as long as the process lives."""
+    host, port = core.config.metrics.address, core.config.metrics.port
+    assert port is not None
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(_Collector(core))
+    prometheus_client.ProcessCollector(registry=registry)
+    try:
+        prometheus_client.start_http_server(port, host, registry)
+    except OSError as error:
+        raise ConfigError(f"[metrics]: cannot listen at {host}:{port}: {error.strerror}") from None
