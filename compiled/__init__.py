@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from compiled.errors import CompileError as CompileError
     from compiled.errors import CompilerCrashError as CompilerCrashError
     from compiled.errors import ConfigError as ConfigError
+    from compiled.errors import DatabaseError as DatabaseError
     from compiled.errors import DeniedError as DeniedError
     from compiled.errors import ProtocolError as ProtocolError
     from compiled.errors import RequestError as RequestError
@@ -42,7 +43,7 @@ _MODULES = {
         "async_client": "AsyncClient",
         "client": "Client get_or_build get_or_build_many get_routine",
         "errors": "BuildLimitError CompiledError CompileError CompilerCrashError ConfigError "
-        "DeniedError ProtocolError RequestError UnavailableError UnservableError",
+        "DatabaseError DeniedError ProtocolError RequestError UnavailableError UnservableError",
         "kernel_cache": "KernelCache",
         "program_cache": "ProgramCache",
         "records": "Launch",

@@ -52,6 +52,12 @@ class ConfigError(CompiledError):
     code = "config"
 
 
+class DatabaseError(CompiledError):
+    """The tuning database cannot be read or written. Nothing in it was changed."""
+
+    code = "database"
+
+
 class DeniedError(CompiledError):
     """Only the daemon's owner, or root, may do this."""
 

@@ -60,9 +60,7 @@ class Soak:
         key = self.random.randrange(20)
         try:
             await client.record_runtime("soak", SHAPES, 1, parameters={"KEY": key})
-        except compiled.CompiledError as error:
-            if error.code != "database":
-                raise
+        except compiled.DatabaseError:
             self.counts["refused writes"] += 1
         else:
             self.acknowledged[key] += 1

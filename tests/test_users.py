@@ -151,7 +151,7 @@ def test_read_that_the_scanner_misses_is_stopped_by_the_kernel(daemon, tmp_path)
     require(landlock_version(), "this kernel has no Landlock")
     daemon.client.compile(kernel(1))
     for file in write(tmp_path / "secret", "a-secret"), daemon.entry_files()[0], daemon.config:
-        source = kernel(1, f'__asm__(".inc" "bin \\"{file}\\"");')
+        source = f'kernel void k() {{ __asm__(".inc" "bin \\"{file}\\""); }}'
         with pytest.raises(compiled.CompileError, match="Could not find incbin file"):
             daemon.client.compile(source)
 

@@ -153,8 +153,9 @@ def _to_bind(imports: list[str]) -> Iterator[Path]:
                 )
         temporary = any(map(folder.is_relative_to, _TEMPORARY))
         if temporary or folder.stat().st_uid != 0:
+            flaw = "temporary" if temporary else "not owned by root"
             click.echo(
-                f"compiled: warning: {folder} is {'temporary' if temporary else 'not owned by root'}"
+                f"compiled: warning: {folder} is {flaw}"
                 ", and whoever replaces it decides what code the daemon's clients run",
                 err=True,
             )

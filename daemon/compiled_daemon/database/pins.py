@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from compiled.errors import DatabaseError
 from compiled.records import Device, Launch, Shapes
 from compiled_daemon.caller import SHARED, Caller
 from compiled_daemon.database.runtimes import as_json
-from compiled_daemon.database.sqlite import Database, DatabaseError, Row
+from compiled_daemon.database.sqlite import Database, Row
 from compiled_daemon.worker.jobs import Job
 
 _KEY = "owner = ? AND routine = ? AND platform = ? AND device = ? AND shapes = ?"

@@ -16,9 +16,10 @@ from typing import NamedTuple
 import msgspec
 
 from compiled.backend import Environment
+from compiled.errors import DatabaseError
 from compiled.records import Record
 from compiled_daemon.caches.entry import Meta
-from compiled_daemon.database.sqlite import Database, DatabaseError, Row
+from compiled_daemon.database.sqlite import Database, Row
 from compiled_daemon.folders import Folders
 from compiled_daemon.keys.order import Order
 from compiled_daemon.logs import log

@@ -10,14 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from compiled.errors import CompiledError
+from compiled.errors import DatabaseError
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
-
-
-class DatabaseError(CompiledError):
-    code = "database"
 
 
 class Database:
