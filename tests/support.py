@@ -1,6 +1,7 @@
 """Helpers that tests share."""
 
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -87,8 +88,16 @@ def other_pocl():
     return library
 
 
+def require_of_kernel(condition, reason):
+    """No package brings this, so CI skips too."""
+    if not condition:
+        pytest.skip(reason)
+
+
 def require_root():
-    require(os.geteuid() == 0, "this needs root")
+    unshare = ["unshare", "--mount", "--uts", "true"]
+    allowed = os.geteuid() == 0 and not subprocess.run(unshare, capture_output=True).returncode
+    require_of_kernel(allowed, "this needs root, and namespaces")
 
 
 def become(account):

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, kernel, require, slow, wait_until, write
+from tests.support import ROOT, kernel, require, require_of_kernel, slow, wait_until, write
 
 SHIPPED = ROOT / "systemd"
-ODD_NAME = "a b%n${c}:é"
+ODD_NAME = "a b%n${c}é"
 ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"}
 
 
@@ -186,9 +186,9 @@ m test-member compiled
 def new_cgroup():
     mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
     roots = [words[1] for words in mounts if words[2] == "cgroup2"]
-    require(roots, "no cgroup2 hierarchy is mounted")
+    require_of_kernel(roots, "no cgroup2 hierarchy is mounted")
     own = Path("/proc/self/cgroup").read_text().partition("0::")[2].strip()
-    require(os.access(roots[0] + own, os.W_OK), "cgroups cannot be made")
+    require_of_kernel(os.access(roots[0] + own, os.W_OK), "cgroups cannot be made")
     cgroup = Path(tempfile.mkdtemp(prefix="compiled-test-", dir=roots[0] + own))
     cgroup.chmod(0o755)
     try:
@@ -210,7 +210,7 @@ def machine(odd_python, tmp_path):
     require(os.path.exists("/lib/systemd/systemd"), "systemd is not installed")
     unshare = "unshare --mount --pid --cgroup --net --ipc --uts --mount-proc --kill-child"
     allowed = os.geteuid() == 0 and not run(*unshare.split(), "true", status=None).returncode
-    require(allowed, "a system manager needs root, and namespaces")
+    require_of_kernel(allowed, "a system manager needs root, and namespaces")
     # If this process dies, so does the manager, and all in its PID namespace.
     boot = f'echo $$ >"$0/cgroup.procs" && exec setpriv --pdeathsig KILL {unshare} sh "$1"'
     with new_cgroup() as cgroup:

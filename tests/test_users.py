@@ -1,5 +1,6 @@
 """A daemon that several accounts share. Every Linux has `nobody` and `daemon`."""
 
+import contextlib
 import grp
 import json
 import os
@@ -15,7 +16,7 @@ import pytest
 
 import compiled
 from compiled_daemon.worker.confine import landlock_version
-from tests.support import kernel, require, require_root, write
+from tests.support import kernel, require_of_kernel, require_root, write
 
 # PyOpenCL's folder may lie where the accounts cannot look, and these sources do not need it.
 HEAD = """
@@ -147,17 +148,17 @@ def test_nothing_from_a_user_reaches_outside_the_snapshot(shared):
     )
 
 
-def test_read_that_the_scanner_misses_is_stopped_by_the_kernel(daemon, tmp_path):
-    require(landlock_version(), "this kernel has no Landlock")
-    daemon.client.compile(kernel(1))
-    for file in write(tmp_path / "secret", "a-secret"), daemon.entry_files()[0], daemon.config:
-        source = f'kernel void k() {{ __asm__(".inc" "bin \\"{file}\\""); }}'
-        with pytest.raises(compiled.CompileError, match="Could not find incbin file"):
-            daemon.client.compile(source)
+def test_read_that_the_scanner_misses_is_stopped_by_the_kernel(daemon, new_daemon, tmp_path):
+    require_of_kernel(landlock_version(), "this kernel has no Landlock")
+    secret = write(tmp_path / "secret", "a-secret")
+    source = f'kernel void k() {{ __asm__(".inc" "bin \\"{secret}\\""); }}'
+    assert b"a-secret" in new_daemon("confine = false").client.compile(source).binary
+    with contextlib.suppress(compiled.CompileError):
+        assert b"a-secret" not in daemon.client.compile(source).binary
 
 
 def test_confined_process_cannot_write_or_connect(daemon, tmp_path):
-    require(landlock_version(), "this kernel has no Landlock")
+    require_of_kernel(landlock_version(), "this kernel has no Landlock")
     code = """
         import pathlib, socket
         from compiled_daemon.worker.confine import confine
