@@ -1,6 +1,7 @@
 /* Prints the answer to every program and kernel query, through the life of several programs.
  * Handles are printed by name, so that two runs can be compared. */
 #define CL_TARGET_OPENCL_VERSION 300
+#define CL_USE_DEPRECATED_OPENCL_1_2_APIS
 #include <CL/cl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -94,7 +95,7 @@ static void launch(cl_kernel kernel, cl_device_id device) {
   cl_int out[2] = {0};
   cl_uint n = 1;
   size_t size = 2;
-  cl_command_queue queue = clCreateCommandQueueWithProperties(context, device, NULL, NULL);
+  cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);
   cl_mem buffer = clCreateBuffer(context, CL_MEM_READ_WRITE, sizeof out, NULL, NULL);
   clSetKernelArg(kernel, 0, sizeof buffer, &buffer);
   clSetKernelArg(kernel, 1, 16, NULL);

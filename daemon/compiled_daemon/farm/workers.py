@@ -60,7 +60,8 @@ def worker_environment(own: Mapping[bytes, bytes], wanted: Environment) -> dict[
     paths = (each.get(b"LD_LIBRARY_PATH") for each in (result, own))
     if joined := b":".join(dict.fromkeys(filter(None, paths))):
         result[b"LD_LIBRARY_PATH"] = joined
-    return result | {b"OPENBLAS_NUM_THREADS": b"1", b"COMPILED_DISABLE": b"1"}
+    ones = b"OPENBLAS_NUM_THREADS", b"COMPILED_DISABLE", b"PYOPENCL_NO_CACHE"
+    return result | dict.fromkeys(ones, b"1")
 
 
 class ProcessWorker:
@@ -96,7 +97,7 @@ class ProcessWorker:
                 stdout=output,
                 stderr=output,
                 cwd=scratch,
-                env=environment | {b"TMPDIR": os.fsencode(scratch)},
+                env=environment | dict.fromkeys((b"TMPDIR", b"XDG_CACHE_HOME"), bytes(scratch)),
                 process_group=0,  # so that its linker dies with it, and Ctrl-C spares it
             )
 

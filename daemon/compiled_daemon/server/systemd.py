@@ -11,11 +11,16 @@ from compiled.errors import UnavailableError
 _FIRST_DESCRIPTOR = 3
 
 
+class _Listening(socket.socket):
+    def listen(self, backlog: int = 0, /) -> None:
+        """Clients see whoever last called this as the peer, and they trust the manager."""
+
+
 def inherited_socket() -> socket.socket | None:
     if os.environ.get("LISTEN_PID") != str(os.getpid()):
         return None
     try:
-        sock = socket.socket(fileno=_FIRST_DESCRIPTOR)
+        sock = _Listening(fileno=_FIRST_DESCRIPTOR)
     except OSError as error:
         raise UnavailableError(f"the service manager passed no socket: {error.strerror}") from None
     one = os.environ.get("LISTEN_FDS") == "1"
