@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from compiled.client import get_or_build as get_or_build
     from compiled.client import get_or_build_many as get_or_build_many
     from compiled.client import get_routine as get_routine
+    from compiled.cuda_module import load_cuda as load_cuda
     from compiled.errors import BuildLimitError as BuildLimitError
     from compiled.errors import CompiledError as CompiledError
     from compiled.errors import CompileError as CompileError
@@ -42,6 +43,7 @@ _MODULES = {
         "artifact": "Artifact Spec",
         "async_client": "AsyncClient",
         "client": "Client get_or_build get_or_build_many get_routine",
+        "cuda_module": "load_cuda",
         "errors": "BuildLimitError CompiledError CompileError CompilerCrashError ConfigError "
         "DatabaseError DeniedError ProtocolError RequestError UnavailableError UnservableError",
         "kernel_cache": "KernelCache",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compiled import messages as m
@@ -30,6 +30,7 @@ class Spec:
     export: bool = True
     shapes: Shapes | None = None
     best: bool = False
+    name_expressions: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Artifact:
     parameters: Mapping[str, int] = field(default_factory=dict)
     passed_through: str = ""  # why this process had to compile it; empty if the daemon served it
     launches: tuple[Launch, ...] = ()  # if a pin was served
+    lowered_names: Mapping[str, str] = field(default_factory=dict)  # by name expression
+    backend: str = "opencl"
 
     @classmethod
     def of(cls, built: m.Built, passed_through: str = "") -> Artifact:
@@ -60,6 +63,8 @@ class Artifact:
             built.parameters,
             passed_through,
             built.launches,
+            built.lowered,
+            built.backend,
         )
 
 

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     folders: tuple[bytes, ...]
     unsupported: tuple[bytes, ...] = ()  # flags that might read or write files
     debug: bool = False  # the binary will hold file names
+    arch: str = ""  # if an option named one; it is not among the flags
 
 
 class Task(NamedTuple):
@@ -37,18 +38,25 @@ class Task(NamedTuple):
     export: bool = True
     scratch: Path | None = None  # as given to `prepare`, if this process did call it
     may_load: bool = True  # the compiler may load what it made, and so run the source's code
+    names: tuple[bytes, ...] = ()  # name expressions
+    includes: bool = True  # false if the source is known to include nothing
 
 
 class Product(Record, frozen=True):
     binary: bytes
     log: bytes = b""
     kernels: tuple[KernelInfo, ...] = ()
+    lowered: dict[str, str] = {}  # the symbol of each name expression
 
 
 class Backend(ABC):
     name: ClassVar[str]
     variables: ClassVar[tuple[bytes, ...]]
     """How the names of the variables that this back end's drivers read begin."""
+    by_architecture: ClassVar = False
+    """Whether it builds for an architecture's name, with or without such a device."""
+    reads_bom: ClassVar = True
+    example: ClassVar[str] = ""  # of an architecture
 
     @abstractmethod
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
@@ -82,6 +90,27 @@ class Backend(ABC):
     def watched(self, environment: Environment) -> list[bytes]:
         """Paths, besides each device's files, whose change can mean another driver."""
         return [b"/etc/ld.so.cache"]
+
+    def has_hardware(self) -> bool:
+        """False if a quick look shows that `devices` would find none."""
+        return True
+
+    def names_architecture(self, text: str) -> bool:
+        """Whether `text` is meant as one of this back end's architectures."""
+        return False
+
+    def architecture(self, known: Sequence[Device], name: str, local: Device | None) -> Device:
+        """The device that stands for `name`. `known` are the compiler's `architectures`, and
+        `local` is the GPU that "native" means."""
+        raise RequestError(f"the {self.name} back end builds for a device, not for an `arch`")
+
+    def architectures(self) -> list[Device]:
+        """What the compiler can build for without a device. This loads it."""
+        return []
+
+    def own_header(self, name: bytes) -> bool:
+        """Whether the compiler's identity covers what it finds under this include name."""
+        return False
 
     @abstractmethod
     def prepare(self, scratch: Path, library: bytes) -> None:

@@ -14,7 +14,7 @@ import msgspec
 from compiled import backend, options, settings, tuning, units
 from compiled.errors import CompiledError, ConfigError, RequestError, unknown
 from compiled.records import Routine, TuningEntry
-from compiled.routines import precision_name
+from compiled.routines import check_name_expressions, precision_name
 from compiled.units import Seconds, Size
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -67,6 +67,8 @@ class RoutineTable(Table, frozen=True):
     parameters: dict[str, int] = {}
     search: dict[str, tuple[int, ...]] = {}
     kernels: list[str] = []
+    architectures: list[str] = []
+    name_expressions: list[str] = []
 
 
 class TuningTable(Table, frozen=True):
@@ -183,11 +185,17 @@ def _routine(table: RoutineTable, folder: Path) -> Routine:
     for name in table.search:
         if name not in table.parameters:
             raise RequestError("search: " + unknown("parameter", name, table.parameters))
+    compiler, names = backend.get(table.backend), tuple(map(str.encode, table.name_expressions))
+    check_name_expressions(compiler, names)
+    if compiler.parse(options.split(table.options)).arch:
+        raise RequestError("name the architecture under `architectures`, not among the options")
+    if table.architectures and not compiler.by_architecture:
+        raise RequestError('`architectures` needs backend = "cuda" or "hip"')
     return Routine(
         name=table.name,
         sources=tuple(os.fsencode(folder / os.path.expanduser(each)) for each in table.sources),
         folder=os.fsencode(folder),
-        backend=backend.get(table.backend).name,
+        backend=compiler.name,
         precisions=tuple(dict.fromkeys(map(precision_name, table.precisions))),
         options=_options(table.options, folder) + _options(table.defines, folder),
         variants=tuple(_options(each, folder) for each in table.variants),
@@ -195,6 +203,8 @@ def _routine(table: RoutineTable, folder: Path) -> Routine:
         parameters=table.parameters,
         search=table.search,
         kernels=tuple(table.kernels),
+        architectures=tuple(table.architectures),
+        names=names,
     )
 
 

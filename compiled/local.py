@@ -14,6 +14,7 @@ from compiled import backend, config, files, routines, selectors
 from compiled import messages as m
 from compiled.errors import RequestError, unknown
 from compiled.records import DeviceRef
+from compiled.scan import BOM
 
 
 def resolve(request: m.Build) -> m.Build:
@@ -38,6 +39,7 @@ def resolve(request: m.Build) -> m.Build:
         source=expansion.source,
         options=expansion.options,
         parameters=expansion.parameters,
+        names=routine.names + request.names,
     )
 
 
@@ -52,7 +54,7 @@ def header_folders(headers: Mapping[bytes, bytes]) -> Iterator[tuple[bytes, ...]
             path = os.path.join(folder, name)
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "wb") as file:
-                file.write(content)
+                file.write(content.removeprefix(BOM))
         yield (folder,)
 
 
@@ -68,12 +70,18 @@ def build(request: m.Build) -> m.Built:
     if isinstance(wanted, DeviceRef):
         devices = [d for d in devices if (d.library, d.index) == (wanted.library, wanted.index)]
         wanted = None
-    device = selectors.select(devices, wanted)[0]
     options = compiler.parse(request.options)
+    routines.check_name_expressions(compiler, request.names)
+    known, selector = compiler.architectures(), wanted or "all"
+    arch = routines.chosen_arch(request.arch, options.arch)
+    if arch := arch or (selector if compiler.names_architecture(selector) else None):
+        device = selectors.for_architecture(compiler, devices, known, arch, selector)
+    else:
+        device = selectors.select_gpus(compiler, devices, selector)[0]
     started = time.monotonic()
     with header_folders(request.headers) as folders:
         task = backend.Task(device, request.source, options.flags, folders + options.folders)
-        product = compiler.compile(task)
+        product = compiler.compile(task._replace(names=request.names))
     return m.Built(
         digest="",
         origin="compiled",
@@ -83,4 +91,6 @@ def build(request: m.Build) -> m.Built:
         device=device.name,
         seconds=time.monotonic() - started,
         parameters=request.parameters,
+        lowered=product.lowered,
+        backend=compiler.name,
     )

@@ -64,12 +64,14 @@ class Build(Request, frozen=True):
     export: bool = False  # on a miss, have the driver generate code for every kernel
     shapes: Shapes | None = None  # with `routine`: a pin for these wins
     best: bool = False  # add the fastest options measured for `shapes`
+    names: tuple[bytes, ...] = ()  # name expressions
 
 
 class Prewarm(Request, frozen=True):
     routines: tuple[Routine, ...] | None = None  # with no flag either: the daemon's own
     recorded: bool = False  # what was built before
     clblast: bool = False  # all that CLBlastFillCache would build
+    architectures: tuple[str, ...] = ()  # in place of the routines' own, and of local GPUs
 
 
 class Report(Request, frozen=True):
@@ -248,6 +250,8 @@ class Built(Reply, frozen=True):
     parameters: dict[str, int] = {}
     closed: bool = False  # nothing outside the request can change the answer
     launches: tuple[Launch, ...] = ()  # of a pin
+    lowered: dict[str, str] = {}
+    backend: str = "opencl"
 
 
 class Prewarmed(Reply, frozen=True):
@@ -264,6 +268,7 @@ class Stats(Reply, frozen=True):
 
 class Devices(Reply, frozen=True):
     devices: tuple[Device, ...]
+    architectures: tuple[Device, ...] = ()  # only from a worker
 
 
 class Parameters(Reply, frozen=True):

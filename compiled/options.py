@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
 
 from compiled.errors import RequestError
 
 GivenOptions = str | bytes | Sequence[str | bytes] | None
+# A driver that ignores quotes would find another option in such a word.
+HIDDEN_OPTION = re.compile(rb"\s(?:-[A-Za-z-]|@)|\0")
 
 
 def split(options: GivenOptions) -> tuple[bytes, ...]:

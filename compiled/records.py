@@ -77,6 +77,8 @@ class Routine(Record, frozen=True):
     parameters: dict[str, int] = {}
     search: dict[str, tuple[int, ...]] = {}
     kernels: tuple[str, ...] = ()  # more kernels of the tuning database whose parameters it takes
+    architectures: tuple[str, ...] = ()
+    names: tuple[bytes, ...] = ()  # name expressions
 
 
 class Query(Record, frozen=True):

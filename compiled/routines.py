@@ -10,7 +10,7 @@ from typing import NamedTuple
 from compiled import backend
 from compiled.errors import RequestError, unknown
 from compiled.records import File, Routine
-from compiled.scan import BOM
+from compiled.scan import BOM, scan
 
 PRECISIONS = {
     "half": 16,
@@ -99,3 +99,17 @@ def check_header_names(names: Iterable[bytes]) -> None:
         folders = (b"/".join(parts[:count]) for count in range(1, len(parts)))
         if b"\0" in name or {b"", b".", b".."} & set(parts) or taken.intersection(folders):
             raise RequestError(f"the header name {os.fsdecode(name)!r} is no plain relative path")
+
+
+def chosen_arch(asked: str | None, in_options: str) -> str | None:
+    if asked and in_options and asked.lower() != in_options.lower():
+        raise RequestError(f"`arch` is {asked} and the options say {in_options}; give only one")
+    return in_options or asked
+
+
+def check_name_expressions(compiler: backend.Backend, names: Sequence[bytes]) -> None:
+    if names and not compiler.by_architecture:
+        raise RequestError(f"the {compiler.name} back end has no name expressions")
+    for name in names:
+        if not re.fullmatch(rb"[ -~]+", name) or b"#" in name or not scan(name).closed:
+            raise RequestError(f"{os.fsdecode(name)!r} is no name expression, such as 'k<float>'")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Sequence
 
+from compiled.backend import Backend
 from compiled.errors import RequestError, unknown
 from compiled.records import Device
 
@@ -46,3 +47,23 @@ def select(devices: Sequence[Device], selector: str | None) -> list[Device]:
         names = [name for device in devices for name in (device.name, device.id, device.type)]
         raise RequestError(unknown("device", selector or "", names), reason="no-device")
     return found
+
+
+def for_architecture(
+    backend: Backend, devices: Sequence[Device], known: Sequence[Device], arch: str, selector: str
+) -> Device:
+    """For "native" and its forms, `selector` picks the GPU."""
+    arch = arch.strip().lower()
+    needs_gpu = backend.by_architecture and "native" in arch
+    local = select_gpus(backend, devices, selector)[0] if needs_gpu else None
+    return backend.architecture(known, arch, local)
+
+
+def select_gpus(backend: Backend, devices: Sequence[Device], selector: str) -> list[Device]:
+    """As `select`, for one back end, whose cure for a lack of devices may be another."""
+    if backend.by_architecture and not devices:
+        raise RequestError(
+            f"no {backend.name} GPU was found; name an architecture, such as {backend.example}",
+            reason="no-device",
+        )
+    return select(devices, selector)

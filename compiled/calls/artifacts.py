@@ -54,6 +54,10 @@ def checked_source(source: object) -> bytes:
     return as_bytes(source) if isinstance(source, str) else bytes(source)
 
 
+def _names(given: Sequence[str]) -> tuple[bytes, ...]:
+    return tuple(map(as_bytes, [given] if isinstance(given, str) else dict.fromkeys(given)))
+
+
 def build_request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
     compiler = backends.get(spec.backend)
     return m.Build(
@@ -70,6 +74,7 @@ def build_request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
         export=spec.export,
         shapes=spec.shapes,
         best=spec.best,
+        names=_names(spec.name_expressions),
         environment=environment,
     )
 
@@ -100,6 +105,7 @@ def compile_one(
     export: bool = True,
     shapes: Shapes | None = None,
     best: bool = False,
+    name_expressions: Sequence[str] = (),
 ) -> Steps[Artifact]:
     """Get the binary of `source` for one device, from a cache or by compiling it.
 
@@ -107,9 +113,10 @@ def compile_one(
     `context`, `routine` and `precision` label the entry. With `routine` and `shapes`, a pin for
     them is served instead, and `best` adds the fastest options that were measured for them.
     With `export=False`, a PoCL binary leaves code generation to the launch, as a source build does.
+    CUDA and HIP build for `arch` if it is given, and instantiate `name_expressions`.
     """
-    labels = name, context, routine, precision
-    spec = Spec(source, options, backend, device, arch, headers, *labels, export, shapes, best)
+    rest = name, context, routine, precision, export, shapes, best, name_expressions
+    spec = Spec(source, options, backend, device, arch, headers, *rest)
     request = build_request(spec, calls.environment())
     (reply,) = yield from send_builds([request])
     return (yield from _artifact(policy, request, reply))
@@ -148,11 +155,13 @@ def compile_routine(
     context: str = "",
     shapes: Shapes | None = None,
     best: bool = False,
+    arch: str | None = None,
 ) -> Steps[Artifact]:
     """Get the binary of a routine from the daemon's config or the catalogue."""
     request = m.Build(
         options=split(options),
         device=calls.device_choice(device),
+        arch=arch,
         context=context,
         routine=routine,
         precision=precision and routines.precision_name(precision),

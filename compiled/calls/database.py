@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -145,9 +146,11 @@ def pin(
     headers: Headers | None = None,
     backend: str = "opencl",
     device: GivenDevice = None,
+    name_expressions: Sequence[str] = (),
 ) -> Steps[PinEntry]:
     """Serve `source`, with its headers as they are now, for this routine, shapes and device."""
     spec = Spec(source, options, backend, device, None, headers, routine=routine, shapes=shapes)
+    spec = dataclasses.replace(spec, name_expressions=name_expressions)
     request = m.Pin(build_request(spec, calls.environment()), tuple(launches))
     return (yield from calls.ask(request, m.Pins)).pins[0]
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from compiled import calls
 from compiled import messages as m
 from compiled.calls import Steps
@@ -52,11 +54,13 @@ def prewarm(
     _: Policy,
     config: str | os.PathLike[str] | Sequence[Routine] | None = None,
     *,
+    architectures: Sequence[str] = (),
     on_progress: OnProgress | None = None,
 ) -> Steps[list[Outcome]]:
     """Build every routine of a config for every device, and return when all is stored.
 
     Without `config`, those of the config in force; else the daemon's; else the catalogue.
+    CUDA and HIP routines are built for those of `architectures` that are theirs, if any are.
     """
     if config is None or isinstance(config, str | os.PathLike):
         from compiled.config import load
@@ -68,4 +72,5 @@ def prewarm(
         request = m.Prewarm(routines, clblast=loaded.clblast, environment=calls.environment())
     else:
         request = m.Prewarm(tuple(config), environment=calls.environment())
+    request = msgspec.structs.replace(request, architectures=tuple(architectures))
     return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)

@@ -25,19 +25,22 @@ from compiled.transport.session import OnProgress
 from compiled.units import show_size
 
 _STATUSES = ("compiled", "cached", "skipped", "failed")
+_BY_ENDING = {".cu": "cuda", ".hip": "hip"}
 
 
 @click.command()
 @click.argument("files", nargs=-1, required=True)
-@click.option("--backend", default="opencl", show_default=True)
+@click.option("--backend", help="opencl, cuda or hip. By default from the file's ending.")
 @click.option("--device", help="The device to build for. The first by default.")
 @click.option("--arch", help="The architecture to build for, where no device is needed.")
 @click.option("--options", default="", help='Compiler options, as in --options="-DN=4".')
+@click.option("--name-expression", "names", multiple=True, help="A template to instantiate.")
 @click.option("-o", "--output", metavar="OUT", help="Write the binary here; several to a folder.")
 @json_option
 def build(
     files: tuple[str, ...],
-    backend: str,
+    backend: str | None,
+    names: tuple[str, ...],
     device: str | None,
     arch: str | None,
     options: str,
@@ -51,7 +54,9 @@ def build(
         source = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
         # As with any compiler, a file finds the headers that lie beside it.
         beside = (b"-I", os.fsencode(folder)) if (folder := os.path.dirname(file)) else ()
-        specs.append(Spec(source, beside + split(options), backend, device, arch, name=file))
+        compiler = backend or _BY_ENDING.get(Path(file).suffix, "opencl")
+        given = source, beside + split(options), compiler, device, arch
+        specs.append(Spec(*given, name=file, name_expressions=names))
     with Client() as client:
         results = client.compile_many(specs, return_errors=True)
 
@@ -95,7 +100,7 @@ def _print_result(file: str, result: Artifact | CompiledError) -> None:
 def _describe(file: str, result: Artifact | CompiledError) -> dict[str, object]:
     if isinstance(result, CompiledError):
         return {"file": file, "error": result.message, "code": result.code, "log": result.log}
-    fields = ("origin", "digest", "device", "seconds", "log", "passed_through")
+    fields = ("origin", "digest", "device", "seconds", "log", "passed_through", "lowered_names")
     return {"file": file, "size": len(result.binary)} | {f: getattr(result, f) for f in fields}
 
 
@@ -104,9 +109,15 @@ def _describe(file: str, result: Artifact | CompiledError) -> dict[str, object]:
 @click.option("--catalogue", is_flag=True, help="Build the routines that ship with compiled.")
 @click.option("--recorded", is_flag=True, help="Build what was asked for before.")
 @click.option("--clblast", is_flag=True, help="Build all of the installed CLBlast.")
+@click.option("--arch", multiple=True, help="For CUDA and HIP routines, as in sm_80,sm_90,gfx90a.")
 @json_option
 def prewarm(
-    config: str | None, catalogue: bool, recorded: bool, clblast: bool, as_json: bool
+    config: str | None,
+    catalogue: bool,
+    recorded: bool,
+    clblast: bool,
+    arch: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Build every routine for every device, and return when all is stored."""
     started = time.monotonic()
@@ -119,7 +130,8 @@ def prewarm(
         if clblast:
             outcomes += client.prewarm_clblast(on_progress=on_progress)
         if config or not (catalogue or recorded or clblast):
-            outcomes += client.prewarm(config, on_progress=on_progress)
+            listed = " ".join(arch).replace(",", " ").split()
+            outcomes += client.prewarm(config, architectures=listed, on_progress=on_progress)
     seconds = time.monotonic() - started
     totals = {status: sum(each.status == status for each in outcomes) for status in _STATUSES}
     if as_json:

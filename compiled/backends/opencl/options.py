@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from compiled.backend import Options
+from compiled.options import HIDDEN_OPTION
 
 _WORD = re.compile(rb'(?:"[^"]*"|\S)+')
 _NEXT_OPTION = re.compile(rb"\s+(?=-[A-Za-z-])")
@@ -16,8 +17,6 @@ _SUPPORTED = re.compile(
     rb"|-f(?:no-)?(?:bin-\w+|fast-math|unroll-loops|fp-contract=\w+|denormal-fp-math=[\w-]+)",
     re.DOTALL,
 )
-# A driver that ignores quotes would find another option in such a word.
-_HIDDEN_OPTION = re.compile(rb"\s(?:-[A-Za-z-]|@)|\0")
 
 
 @functools.lru_cache(maxsize=256)
@@ -31,7 +30,7 @@ def parse(given: bytes | tuple[bytes, ...]) -> Options:
             folders.append(word[2:].replace(b'"', b""))
         else:
             flags.append(word)
-    unsupported = [f for f in flags if not _SUPPORTED.fullmatch(f) or _HIDDEN_OPTION.search(f)]
+    unsupported = [f for f in flags if not _SUPPORTED.fullmatch(f) or HIDDEN_OPTION.search(f)]
     debug = any(flag.startswith(b"-g") for flag in flags)
     return Options(tuple(flags), tuple(folders), tuple(unsupported), debug)
 

@@ -46,6 +46,7 @@ class Meta(Record, frozen=True):
     kernels: tuple[KernelInfo, ...] = ()
     seconds: float = 0.0
     labels: tuple[Label, ...] = ()
+    lowered: dict[str, str] = {}
 
 
 class Entry(NamedTuple):

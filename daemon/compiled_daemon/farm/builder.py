@@ -69,12 +69,13 @@ class Builder:
         meta = Meta(
             digest=order.digest,
             backend=device.backend,
-            device=device.name,
+            device=order.target.hardware,
             kind=device.kind,
             log=product.log,
             kernels=product.kernels,
             seconds=answer.seconds,
             labels=(order.label,),
+            lowered=product.lowered,
         )
         entry = Entry(meta, product.binary)
         if ticket.priority is not Priority.BACKGROUND:

@@ -38,6 +38,8 @@ async def build(core: Core, caller: Caller, request: m.Build) -> m.Built:
         parameters=dict(order.parameters),
         closed=closed,
         launches=launches,
+        lowered=entry.meta.lowered,
+        backend=entry.meta.backend,
     )
 
 

@@ -11,7 +11,7 @@ import re
 import sqlite3
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from typing import BinaryIO
 
 import msgspec
@@ -21,6 +21,7 @@ from compiled import messages as m
 from compiled import tuning
 from compiled.errors import CompiledError, RequestError, UnservableError
 from compiled.records import BundleSummary, TuningEntry
+from compiled.routines import check_name_expressions
 from compiled.scan import scan
 from compiled.version import __version__
 from compiled_daemon import bundle
@@ -143,15 +144,28 @@ async def take_in(core: Core, caller: Caller, request: m.Import) -> m.Bundled:
     if not caller.trusted:
         warnings.append("pins and recipes with headers are imported only for the daemon's owner")
     with contextlib.suppress(UnservableError):
-        views = await core.inventory.views(request.environment, caller)
-        present = {device.kind for view in views for device in view.devices}
+        present = await _present(core, caller, request, kinds)
         warnings += (
             f"{count} binaries for {device} are from a driver or device that is not here, and will "
             "not be served; `compiled prewarm --recorded` builds their recipes"
-            for (kind, device), count in kinds.items()
+            for (_, kind, device), count in kinds.items()
             if kind not in present
         )
     return _summary(counts, warnings)
+
+
+async def _present(
+    core: Core, caller: Caller, request: m.Import, kinds: Collection[tuple[str, str, str]]
+) -> set[str]:
+    """The kinds of device that can be asked for here, of the bundle's back ends."""
+    present: set[str] = set()
+    names = [name for name in backends.names() if any(name == each[0] for each in kinds)]
+    for view in await core.inventory.views(request.environment, caller, names):
+        present.update(device.kind for device in view.devices)
+        for *_, device in kinds:
+            with contextlib.suppress(RequestError):
+                present.add(view.for_architecture(device).kind)
+    return present
 
 
 async def _receive(caller: Caller, path: bytes, file: BinaryIO, most: float) -> None:
@@ -169,14 +183,14 @@ async def _receive(caller: Caller, path: bytes, file: BinaryIO, most: float) -> 
     file.flush()
 
 
-def _check(file: BinaryIO) -> tuple[str, Counter[tuple[str, str]]]:
+def _check(file: BinaryIO) -> tuple[str, Counter[tuple[str, str, str]]]:
     """The version that made it, and how many binaries it has for each kind of device."""
     bundle.verify(file)
     records = bundle.records(file)
     head = next(records, None)
     if not isinstance(head, bundle.Head):
         raise RequestError("it does not begin as a bundle does")
-    kinds: Counter[tuple[str, str]] = Counter()
+    kinds: Counter[tuple[str, str, str]] = Counter()
     for record in records:
         if not re.fullmatch("[0-9a-f]{64}", getattr(record, "digest", "0" * 64)):
             raise RequestError("one of its keys is no digest")
@@ -185,7 +199,7 @@ def _check(file: BinaryIO) -> tuple[str, Counter[tuple[str, str]]]:
                 meta = entries.decode(record.entry, record.digest).meta
             except DamagedError as error:
                 raise RequestError(f"a binary in it is damaged: {error}") from None
-            kinds[meta.kind, meta.device] += 1
+            kinds[meta.backend, meta.kind, meta.device] += 1
         elif isinstance(record, bundle.Tuned):
             tuning.normalised(record.entry)
     return head.product, kinds
@@ -223,9 +237,12 @@ def admissible(caller: Caller, record: bundle.Record) -> bool:
     try:
         options = backends.get(job.backend).parse(job.flags)
         check_plain(job.source, options)
+        check_name_expressions(backends.get(job.backend), job.names)
     except CompiledError:
         return False
-    bare = msgspec.structs.replace(Job(job.backend, job.source), flags=options.flags)
+    bare = msgspec.structs.replace(
+        Job(job.backend, job.source), flags=options.flags, names=job.names
+    )
     return job == bare and scan(job.source).closed
 
 

@@ -64,6 +64,12 @@ async def choose_targets(
     """The devices of every back end that a selector or a reference means."""
     if isinstance(device, DeviceRef):
         return [await core.inventory.target(backends.get("opencl"), environment, device, caller)]
+    for backend in map(backends.get, backends.names()):
+        if device and backend.names_architecture(device):
+            named = [await core.inventory.target(backend, environment, device, caller)]
+            # An AMD GPU has such a name under OpenCL too.
+            others = await core.inventory.view(backends.get("opencl"), environment, caller)
+            return [*map(others.target, selectors.matching(others.devices, device)), *named]
     views = await core.inventory.views(environment, caller)
     chosen = selectors.select([each for view in views for each in view.devices], device)
     return [view.target(each) for view in views for each in view.devices if each in chosen]
@@ -131,8 +137,14 @@ async def get(core: Core, caller: Caller, request: m.Get) -> m.Reply:
         entry, origin = await core.binaries.get(line.digest)
         if entry:
             meta = entry.meta
+            about = meta.log, meta.kernels, meta.device, meta.seconds
             return m.Built(
-                meta.digest, origin, entry.binary, meta.log, meta.kernels, meta.device, meta.seconds
+                meta.digest,
+                origin,
+                entry.binary,
+                *about,
+                lowered=meta.lowered,
+                backend=meta.backend,
             )
     return m.Done()
 

@@ -13,7 +13,7 @@ from compiled_daemon.database.pins import Pin
 from compiled_daemon.farm.queues import Priority
 from compiled_daemon.handlers.build import carry_out, counted
 from compiled_daemon.handlers.caches import choose_targets
-from compiled_daemon.handlers.planning import plan_source
+from compiled_daemon.handlers.planning import plan_source, target_of
 
 
 def _shown(pin: Pin) -> PinEntry:
@@ -27,7 +27,7 @@ async def pin(core: Core, caller: Caller, request: m.Pin) -> m.Pins:
         raise RequestError("a pin needs a source, a routine, shapes and at least one launch")
     backend = backends.get(build.backend)
     with counted(core, caller):
-        target = await core.inventory.target(backend, build.environment, build.device, caller)
+        target = await target_of(core, caller, build, backend)
         order, _ = await plan_source(core, caller, build, target)
         entry, _ = await carry_out(core, order, Priority.WAITING)
     for launch in request.launches:
@@ -41,7 +41,7 @@ async def pin(core: Core, caller: Caller, request: m.Pin) -> m.Pins:
 
 
 def _check(launch: Launch, meta: Meta) -> None:
-    names = [kernel.name for kernel in meta.kernels]
+    names = [kernel.name for kernel in meta.kernels] + list(meta.lowered)
     if launch.kernel not in names:
         raise RequestError(unknown("kernel", launch.kernel, names))
     sizes = launch.global_size, launch.local_size or launch.global_size

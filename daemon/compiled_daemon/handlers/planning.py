@@ -11,6 +11,7 @@ import msgspec
 from compiled import backend as backends
 from compiled import messages as m
 from compiled import routines
+from compiled.backend import Backend
 from compiled.errors import RequestError
 from compiled.records import Launch, Routine
 from compiled.routines import Part
@@ -39,9 +40,7 @@ async def plan(core: Core, caller: Caller, request: m.Build) -> Plan:
         raise RequestError("`best` needs `shapes`, and `shapes` needs the name of a routine")
     known = core.known_routine(request.routine, caller) if request.source is None else None
     backend = backends.get(known.backend if known else request.backend)
-    if request.arch is not None:
-        raise RequestError(f"the {backend.name} back end builds for a device, not for an `arch`")
-    target = await core.inventory.target(backend, request.environment, request.device, caller)
+    target = await target_of(core, caller, request, backend)
 
     if request.shapes:
         if pin := core.pins.find(caller, request.routine, request.shapes, target.device):
@@ -55,9 +54,18 @@ async def plan(core: Core, caller: Caller, request: m.Build) -> Plan:
         order, closed = await plan_source(core, caller, request, target)
         return Plan(order, closed and not request.shapes)
     routine, reader = core.routine(request.routine, caller)
+    if request.names:
+        routine = msgspec.structs.replace(routine, names=routine.names + request.names)
     precision = routines.choose_precision(routine, request.precision)
     given = _listed(request.options), request.parameters
     return Plan(await plan_routine(core, caller, reader, routine, target, precision, *given))
+
+
+async def target_of(core: Core, caller: Caller, request: m.Build, backend: Backend) -> Target:
+    arch = request.arch
+    if backend.by_architecture:
+        arch = routines.chosen_arch(arch, backend.parse(request.options).arch)
+    return await core.inventory.target(backend, request.environment, request.device, caller, arch)
 
 
 def _listed(options: bytes | tuple[bytes, ...]) -> tuple[bytes, ...]:
@@ -85,7 +93,9 @@ async def plan_source(
         routines.check_header_names(request.headers)
     options = backend.parse(request.options)
     search = Search(tuple(dict.fromkeys(options.folders)), request.headers, working_folder=True)
-    snapshot = await core.snapshots.take(caller, backend.name, request.source, options, search)
+    snapshot = await core.snapshots.take(
+        caller, backend.name, request.source, options, search, request.names
+    )
     order = Order(
         digest=binary_digest(target, snapshot.digest),
         content=snapshot.digest,
@@ -119,7 +129,9 @@ async def plan_routine(
     if own is not None and not set(options.folders) <= set(backend.parse(own).folders):
         reader = caller  # the daemon opens no folder on a client's word
     search = Search(tuple(dict.fromkeys(options.folders)), {}, working_folder=False)
-    snapshot = await core.snapshots.take(reader, backend.name, expansion.source, options, search)
+    snapshot = await core.snapshots.take(
+        reader, backend.name, expansion.source, options, search, routine.names
+    )
     return Order(
         digest=binary_digest(target, snapshot.digest),
         content=snapshot.digest,

@@ -61,7 +61,8 @@ async def routine_items(
             items.append(Item(Outcome(routine.name, "", "", "", "failed", detail=str(error))))
             continue
         if not devices:
-            detail = f"no {' or '.join(routine.devices)} device is present"
+            detail = f"no {' or '.join(routine.devices) or routine.backend} device is present"
+            detail += "; name `architectures`, or give --arch" * view.backend.by_architecture
             items.append(Item(Outcome(routine.name, "", "", "", "skipped", detail=detail)))
         for device, precision, variant in itertools.product(
             devices, precisions or [""], routine.variants or [()]
@@ -79,11 +80,21 @@ async def routine_items(
 
 
 def title(device: Device) -> str:
-    return f"{device.id} {device.name}"
+    return device.id if device.index < 0 else f"{device.id} {device.name}"
 
 
 def _devices(view: View, routine: Routine) -> list[Device]:
     """One config serves many machines, so a type or a pattern may match nothing. A name must."""
+    if routine.architectures:
+        return list(
+            dict.fromkeys(
+                view.for_architecture(arch, gpu)
+                for arch in routine.architectures
+                for gpu in ("native" in arch and [d.id for d in view.devices]) or ["all"]
+            )
+        )
+    if view.backend.by_architecture and not view.devices:
+        return []
     selectors.select(view.devices, None)
     found: dict[Device, None] = {}
     for selector in routine.devices or ("all",):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from compiled import backend as backends
 from compiled.backend import Environment
-from compiled.errors import CompiledError, UnservableError
+from compiled.errors import CompiledError, RequestError, UnservableError
 from compiled.records import Device, Outcome
 from compiled_daemon.caches.entry import Label
 from compiled_daemon.caller import DAEMON, Caller
@@ -52,10 +52,11 @@ async def _targets(
     backend = backends.get(details.backend)
     view = await core.inventory.view(backend, environment, caller)
     targets = {}
-    for device in _heirs(view.devices, details):
+    arch = details.architecture if backend.by_architecture else None
+    for device in [view.for_architecture(arch)] if arch else _heirs(view.devices, details):
         kept = set(view.profile.environment) - set(view.target(device).steering)
         steered = await core.inventory.view(backend, (*kept, *details.steering), caller)
-        if target := steered.choose(device.id):
+        if target := steered.choose(device.id, arch):
             targets[device.kind] = target
     return list(targets.values())
 
@@ -90,7 +91,7 @@ async def follow_drivers(core: Core, at_start: bool) -> None:
                 await _catch_up(core, view)
 
     def probed(view: View) -> None:
-        if core.config.rebuild_on_upgrade and view.devices and not core.recipes.empty():
+        if core.config.rebuild_on_upgrade and not core.recipes.empty():
             core.background.start(catch_up(view))
 
     core.inventory.on_probed = probed
@@ -112,13 +113,14 @@ async def _catch_up(core: Core, view: View) -> None:
     """
     environment = view.profile.environment
     own = environment == backends.get(view.profile.backend).relevant(core.pool.environment)
-    drivers = {each.driver for each in view.devices}
-    platforms = {each.platform for each in view.devices}
+    drivers = {each.driver for each in view.devices + view.architectures}
+    platforms = {each.platform for each in view.devices + view.architectures}
     stale = []
     for recipe in await core.recipes.outdated(view.profile.backend, drivers):
         details = recipe.details
         if details.platform in platforms and (own or details.environment == environment):
-            stale.append((recipe, await _targets(core, DAEMON, details, environment)))
+            with contextlib.suppress(RequestError):  # the new compiler dropped its architecture
+                stale.append((recipe, await _targets(core, DAEMON, details, environment)))
     if not stale:
         return
     log.info("the driver changed; building %d recorded programs again", len(stale))

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import msgspec
+
+from compiled import backend as backends
 from compiled import config as configs
 from compiled import messages as m
-from compiled.errors import CompiledError
+from compiled.errors import CompiledError, RequestError
+from compiled.records import Routine
 from compiled_daemon.caller import DAEMON, Caller
 from compiled_daemon.core import Core
 from compiled_daemon.farm.queues import Priority
@@ -37,9 +43,25 @@ async def _items(core: Core, caller: Caller, request: m.Prewarm) -> list[Item]:
             routines = configs.catalogue()
     for routine in request.routines or ():
         core.lent_routines[caller.uid, routine.name] = routine
+    routines = _for_architectures(routines, request.architectures)
     items = await prewarm.routine_items(core, caller, reader, routines, environment)
     if with_clblast:
         items += await clblast.items(core, caller, environment)
     if request.recorded:
         items += await recorded.items(core, caller, environment)
     return items
+
+
+def _for_architectures(routines: Sequence[Routine], names: Sequence[str]) -> tuple[Routine, ...]:
+    result, unused = [], set(names)
+    for routine in routines:
+        if own := tuple(n for n in names if backends.get(routine.backend).names_architecture(n)):
+            routine = msgspec.structs.replace(routine, architectures=own)
+            unused -= set(own)
+        result.append(routine)
+    if unused:
+        raise RequestError(
+            f"no routine can be built for {min(unused)!r}: sm_*, compute_* and lto_* need one with "
+            'backend = "cuda", and gfx* one with backend = "hip"'
+        )
+    return tuple(result)

@@ -79,6 +79,8 @@ def _differences(old: Recipe, old_job: Job, new: Recipe, new_job: Job) -> Iterat
     yield from _changes("option", before, after)
     if before == after and list(before) != list(after):
         yield "the options are in another order"
+    if old_job.names != new_job.names:
+        yield "the name expressions differ"
     if old_job.source != new_job.source:
         yield f"the source differs from line {_first_change(old_job.source, new_job.source)}"
     yield from _header_changes(_headers(old_job, was.renames), _headers(new_job, now.renames))

@@ -45,6 +45,8 @@ def _stamp(path: bytes) -> _Stamp:
 @functools.lru_cache(maxsize=4096)
 def _content(path: bytes, _: _Stamp) -> str:
     """By content, since the same build lies at other paths and times on other machines."""
+    if os.path.isdir(path):
+        return ""  # of headers; the device's traits identify those
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -55,12 +57,20 @@ def _content(path: bytes, _: _Stamp) -> str:
 
 def _identified(device: Device, number: int) -> Device:
     driver = digest_of(*(_content(path, _stamp(path)) for path in device.files))
-    hardware = device.name, device.vendor, device.type, device.architecture, device.traits
+    if backends.get(device.backend).by_architecture:
+        driver = digest_of(driver, device.traits)
+    return _with_kind(msgspec.structs.replace(device, driver=driver), str(number))
+
+
+def _hardware(device: Device) -> str:
+    return device.architecture if backends.get(device.backend).by_architecture else device.name
+
+
+def _with_kind(device: Device, number: str) -> Device:
+    hardware = _hardware(device), device.vendor, device.type, device.architecture, device.traits
     software = device.platform, device.platform_version, device.driver_version, device.version
-    kind = digest_of(device.backend, hardware, software, driver)
-    return msgspec.structs.replace(
-        device, id=f"{device.backend}:{number}", driver=driver, kind=kind
-    )
+    kind = digest_of(device.backend, hardware, software, device.driver)
+    return msgspec.structs.replace(device, id=f"{device.backend}:{number}", kind=kind)
 
 
 class Target(NamedTuple):
@@ -73,15 +83,22 @@ class Target(NamedTuple):
     compiler: str  # digest of the device's kind and the steering variables
     queue: str
 
+    @property
+    def hardware(self) -> str:
+        """The name of what its binaries are for."""
+        return _hardware(self.device)
+
 
 class View:
     """The devices of one back end under one environment, while the drivers' files stay the same."""
 
-    def __init__(self, profile: Profile, devices: list[Device], stamps: dict[bytes, _Stamp]):
+    def __init__(self, profile: Profile, found: m.Devices, stamps: dict[bytes, _Stamp]):
         self.profile = profile
-        self.devices = devices
+        self.backend = backends.get(profile.backend)
+        self.devices = found.devices
+        self.architectures = found.architectures
         self._stamps = stamps
-        self._targets: LRUCache[DeviceRef | str | None, Target] = LRUCache(256)
+        self._targets: LRUCache[object, Target] = LRUCache(256)
 
     def current(self) -> bool:
         return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
@@ -93,16 +110,26 @@ class View:
         compiler = digest_of(KEY_VERSION, device.kind, steering)
         return Target(device, self, profile, steering, compiler, f"{device.name} #{device.slot}")
 
-    def choose(self, wanted: DeviceRef | str | None) -> Target | None:
+    def choose(self, wanted: DeviceRef | str | None, arch: str | None = None) -> Target | None:
         """None if the caller's device is not among these."""
-        target = self._targets.get(wanted)
+        target = self._targets.get((wanted, arch))
         if target is None:
-            found = self.matching(wanted) if isinstance(wanted, DeviceRef) else None
-            if found == []:
+            selector = wanted if wanted and isinstance(wanted, str) else "all"
+            if arch or self.backend.names_architecture(selector):
+                found = [self.for_architecture(arch or selector, selector)]
+            elif isinstance(wanted, DeviceRef):
+                found = self.matching(wanted)
+            else:
+                found = selectors.select_gpus(self.backend, self.devices, selector)
+            if not found:
                 return None
-            device = (found or selectors.select(self.devices, str(wanted or "all")))[0]
-            target = self._targets[wanted] = self.target(device)
+            target = self._targets[wanted, arch] = self.target(found[0])
         return target
+
+    def for_architecture(self, arch: str, selector: str = "all") -> Device:
+        known = self.devices, self.architectures
+        device = selectors.for_architecture(self.backend, *known, arch, selector)
+        return _with_kind(device, device.architecture)
 
     def matching(self, wanted: DeviceRef) -> list[Device]:
         """The devices whose binaries the caller's can load, that very device first."""
@@ -159,8 +186,9 @@ class Inventory:
         environment: Environment,
         wanted: DeviceRef | str | None,
         caller: Caller,
+        arch: str | None = None,
     ) -> Target:
-        target = (await self.view(backend, environment, caller)).choose(wanted)
+        target = (await self.view(backend, environment, caller)).choose(wanted, arch)
         if target is None:
             assert isinstance(wanted, DeviceRef)
             if caller.trusted and wanted.library:
@@ -180,8 +208,22 @@ class Inventory:
     async def views(
         self, environment: Environment, caller: Caller, names: Sequence[str] = ()
     ) -> list[View]:
-        every = map(backends.get, names or backends.names())
-        return await asyncio.gather(*(self.view(each, environment, caller) for each in every))
+        """Of the back ends that are named, or that may have devices. Any may lack its compiler."""
+        every = [
+            each
+            for each in map(backends.get, names or backends.names())
+            if names or each.has_hardware()
+        ]
+
+        async def look(backend: Backend) -> list[View]:
+            try:
+                return [await self.view(backend, environment, caller)]
+            except UnservableError as error:
+                if error.reason != "no-compiler":
+                    raise
+                return []
+
+        return [view for found in await asyncio.gather(*map(look, every)) for view in found]
 
     async def refresh(self) -> None:
         """Notice a changed driver without waiting for a request."""
@@ -200,9 +242,10 @@ class Inventory:
             text = f"looking for {backend.name} devices failed: {error}"
             raise UnservableError(text, reason="driver-error") from None
         assert isinstance(answer, m.Devices)
-        stamps |= {path: _stamp(path) for device in answer.devices for path in device.files}
-        numbers = range(len(answer.devices))
-        devices = await asyncio.to_thread(lambda: list(map(_identified, answer.devices, numbers)))
-        view = View(profile, devices, stamps)
+        every = answer.devices + answer.architectures
+        stamps |= {path: _stamp(path) for device in every for path in device.files}
+        known = await asyncio.to_thread(lambda: tuple(map(_identified, every, range(len(every)))))
+        count = len(answer.devices)
+        view = View(profile, m.Devices(known[:count], known[count:]), stamps)
         self.on_probed(view)
         return view

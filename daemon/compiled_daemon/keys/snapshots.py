@@ -8,12 +8,15 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
 from cachetools import LRUCache
 
+from compiled import backend as backends
 from compiled.backend import Options
 from compiled.config import Limits
 from compiled.errors import UnservableError
 from compiled.records import File
+from compiled.routines import check_name_expressions
 from compiled.scan import scan
 from compiled_daemon.caller import Caller
 from compiled_daemon.keys import headers, mirror
@@ -43,13 +46,19 @@ class Snapshots:
         self._last: LRUCache[object, Snapshot] = LRUCache(_REMEMBERED_BYTES, _size)
 
     async def take(
-        self, caller: Caller, backend: str, source: bytes, options: Options, search: Search
+        self,
+        caller: Caller,
+        backend: str,
+        source: bytes,
+        options: Options,
+        search: Search,
+        names: tuple[bytes, ...] = (),
     ) -> Snapshot:
         """Files are read anew each time. Only the work on unchanged bytes is saved."""
         large = len(source) > _LARGE
         digest = await asyncio.to_thread(_sha256, source) if large else _sha256(source)
         given = digest_of(search.given) if search.given else ""
-        key = caller.uid, backend, digest, options, given, search.working_folder
+        key = caller.uid, backend, digest, options, given, search.working_folder, names
         known: dict[bytes, File | None] = {}
         if last := self._last.get(key):
             if not last.read:
@@ -66,12 +75,14 @@ class Snapshots:
             needed.update((path, known[path]) for path in paths)
             return [known[path] for path in paths]
 
+        check_name_expressions(backends.get(backend), names)
         names_itself = check_plain(source, options)
         found = await headers.gather(
             await headers.scanned(source, b"the source", digest), search, read, self.limits
         )
         found.names_itself |= names_itself
         job, renames = mirror.arrange(backend, source, options, search, found)
+        job = msgspec.structs.replace(job, names=names)
         snapshot = Snapshot(job, digest_of(job), renames, needed)
         if _size(snapshot) <= _REMEMBERED_BYTES:
             self._last[key] = snapshot

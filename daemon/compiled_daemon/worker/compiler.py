@@ -12,6 +12,7 @@ from compiled import backend as backends
 from compiled import messages as m
 from compiled.backend import Product, Task
 from compiled.errors import CompiledError, CompileError, UnservableError
+from compiled.scan import BOM
 from compiled_daemon.worker.jobs import ClblastPrograms, Compile, Compiled, Job, LearnClblast
 
 _TRIPWIRE = "compiled_header_is_not_in_the_snapshot"
@@ -32,7 +33,8 @@ class Compiler:
                 device = identity.handle(message.device).int_ptr
                 return ClblastPrograms(tuple(clblast.learn(device, message.options)))
             if not isinstance(message, Compile):
-                return m.Devices(tuple(self._backend.devices()))
+                known = self._backend.architectures()
+                return m.Devices(architectures=tuple(known), devices=tuple(self._backend.devices()))
             started = time.monotonic()
             return Compiled(self._compile(message), time.monotonic() - started)
         except CompiledError as error:
@@ -52,6 +54,8 @@ class Compiler:
             order.export,
             self._scratch,
             order.may_load,
+            job.names,
+            includes=bool(job.files or job.absent) or b"include" in job.source,
         )
         try:
             self._lay_out(job)
@@ -64,10 +68,11 @@ class Compiler:
         """A compiler may find a header that the caller lacks in folders of its own, and the key
         would not cover it. A last include folder that holds an #error under each such name tells
         whether one is really included."""
-        if not job.absent:
+        foreign = [name for name in job.absent if not self._backend.own_header(name)]
+        if not foreign:
             return self._backend.compile(task)
         folder = b"tripwires" + job.cwd.removeprefix(b"work")
-        for name in job.absent:
+        for name in foreign:
             with contextlib.suppress(FileExistsError, NotADirectoryError, IsADirectoryError):
                 self._write(os.path.join(folder, name), f"#error {_TRIPWIRE}\n".encode())
         last = os.path.relpath(self._path(folder), self._path(job.cwd))
@@ -85,7 +90,7 @@ class Compiler:
         for folder in (job.cwd, *job.directories):
             os.makedirs(self._path(folder), exist_ok=True)
         for path, content in job.files:
-            self._write(path, content)
+            self._write(path, content if self._backend.reads_bom else content.removeprefix(BOM))
         for path, target in job.links:
             os.makedirs(os.path.dirname(self._path(path)), exist_ok=True)
             os.link(self._path(target), self._path(path))

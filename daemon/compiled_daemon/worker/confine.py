@@ -30,6 +30,7 @@ _IO_URING_SETUP = 425
 
 _SYSTEM = ("/usr", "/lib*", "/bin", "/sbin", "/nix/store", "/sys", "/proc")
 _SETTINGS = ("/etc/ld.so.*", "/etc/OpenCL", "/etc/alternatives", "/etc/localtime")
+_DISTRIBUTION = ("/etc/*-release", "/etc/debian_version")  # clang finds its headers by these
 _DEVICES = ("null", "zero", "*random", "nvidia*", "dri", "kfd", "dxg", "accel", "mali*")
 
 
@@ -85,7 +86,7 @@ def _matching(patterns: Iterable[str]) -> Iterator[Path]:
 
 
 def _software(driver_files: Iterable[bytes]) -> Iterator[Path]:
-    yield from _matching(_SYSTEM + _SETTINGS)
+    yield from _matching(_SYSTEM + _SETTINGS + _DISTRIBUTION)
     yield from map(Path, (sys.prefix, sys.base_prefix, *filter(None, sys.path)))
     for name in "PATH", "LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH":
         for folder in os.environ.get(name, "").split(":"):
@@ -94,6 +95,7 @@ def _software(driver_files: Iterable[bytes]) -> Iterator[Path]:
     for file in driver_files:
         path = Path(os.fsdecode(file))
         yield from (_installation(each.parent) for each in (path, path.resolve()))
+        yield path
 
 
 def _installation(folder: Path) -> Path:

@@ -22,6 +22,7 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True):
     links: tuple[tuple[bytes, bytes], ...] = ()  # path, the file that it is a hard link to
     directories: tuple[bytes, ...] = ()
     absent: tuple[bytes, ...] = ()  # include names that the caller has nowhere
+    names: tuple[bytes, ...] = ()  # name expressions
 
     @property
     def size(self) -> int:
