@@ -30,7 +30,7 @@ class Daemon:
             "COMPILED_SOCKET": self.socket,
             "COMPILED_CACHE_DIR": self.cache,
             "COMPILED_CONFIG": self.config,
-            "PYTHONPATH": ROOT,
+            "PYTHONPATH": f"{ROOT}:{ROOT}/daemon",
         } | environment
         self.client = compiled.Client(self.socket, autostart=False, fallback=False)
         self.process = None
