@@ -47,6 +47,8 @@ class Product(Record, frozen=True):
     log: bytes = b""
     kernels: tuple[KernelInfo, ...] = ()
     lowered: dict[str, str] = {}  # the symbol of each name expression
+    files: dict[str, bytes] = {}  # for the caller's driver cache
+    launch_folder: str = ""
 
 
 class Backend(ABC):
@@ -90,6 +92,10 @@ class Backend(ABC):
     def watched(self, environment: Environment) -> list[bytes]:
         """Paths, besides each device's files, whose change can mean another driver."""
         return [b"/etc/ld.so.cache"]
+
+    def driver_cache(self, device: Device, environment: Environment) -> tuple[str, ...]:
+        """Rules for `driver_cache.folder`; none if this caller's driver keeps no cache."""
+        return ()
 
     def has_hardware(self) -> bool:
         """False if a quick look shows that `devices` would find none."""

@@ -40,8 +40,8 @@ class BaseClient:
         fallback: bool = True,
         config: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.policy = Policy(fallback)
         self.endpoint = Endpoint(_absolute(socket), autostart, _absolute(config))
+        self.policy = Policy(fallback, self.endpoint)
 
 
 def _absolute(path: str | os.PathLike[str] | None) -> Path | None:

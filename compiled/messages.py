@@ -74,6 +74,17 @@ class Prewarm(Request, frozen=True):
     architectures: tuple[str, ...] = ()  # in place of the routines' own, and of local GPUs
 
 
+class GetDriverFiles(Request, frozen=True):
+    """Files for the caller's driver cache, which go with a binary that it was served.
+
+    Code for a new launch shape is made, and with `wait` it may be waited for.
+    """
+
+    digest: str
+    paths: tuple[str, ...]
+    wait: bool = False
+
+
 class Report(Request, frozen=True):
     """The client built by itself. With `digest`: because the driver refused that binary."""
 
@@ -252,6 +263,13 @@ class Built(Reply, frozen=True):
     launches: tuple[Launch, ...] = ()  # of a pin
     lowered: dict[str, str] = {}
     backend: str = "opencl"
+    driver_cache: tuple[str, ...] = ()  # where the caller's is: VARIABLE=ending, the first set
+    driver_files: tuple[str, ...] = ()  # paths in it that can be had
+    launch_folder: str = ""  # in it, where the driver keeps the code for each launch shape
+
+
+class DriverFiles(Reply, frozen=True):
+    contents: tuple[bytes, ...]  # empty for one that cannot be had now
 
 
 class Prewarmed(Reply, frozen=True):

@@ -110,9 +110,7 @@ def load(
 ) -> BuiltProgram | None:
     """None if the driver refuses a binary."""
     try:
-        inner = _Program(context, list(devices), [each.binary for each in built])
-        # With the source's options, or the driver would drop the argument info.
-        inner._build(options.join(built[0].flags), None)
+        inner = driver.load(context, devices, [each.binary for each in built], built[0].flags)
     except cl.Error:
         return None
     program = BuiltProgram(inner, inputs, built[0].origin)

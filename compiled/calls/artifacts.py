@@ -9,13 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from compiled import backend as backends
-from compiled import calls, routines, settings
+from compiled import calls, driver_cache, launches, routines, settings
 from compiled import messages as m
 from compiled.artifact import Artifact, Headers, Spec, as_bytes
 from compiled.calls import Ask, GivenDevice, Steps
 from compiled.errors import CompiledError, CompileError, RequestError, UnavailableError
 from compiled.options import GivenOptions, split
 from compiled.records import Shapes
+from compiled.transport.endpoint import Endpoint
 
 log = logging.getLogger("compiled")
 _DISABLED = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
@@ -24,7 +25,8 @@ _DISABLED = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="dis
 class Policy(NamedTuple):
     """A client's settings, as its calls need them."""
 
-    fallback: bool = True
+    fallback: bool
+    endpoint: Endpoint
 
 
 def send_builds(requests: Sequence[m.Build]) -> Steps[list[m.Reply]]:
@@ -40,6 +42,19 @@ def check_fallback(policy: Policy, failure: m.Failure) -> None:
     if isinstance(error, CompileError | RequestError) or not policy.fallback:
         raise error
     log.info("building in this process: %s", failure.message)
+
+
+def fill_driver_cache(policy: Policy, replies: Sequence[m.Built]) -> Steps[None]:
+    """Before binaries are loaded in this process."""
+    for built in replies:
+        root = driver_cache.folder(built.driver_cache)
+        if root and built.launch_folder:
+            launches.watch(policy.endpoint.path, root, built)
+        if paths := driver_cache.missing(root, built.driver_files):
+            (reply,) = yield Ask([m.GetDriverFiles(built.digest, paths, wait=True)], False)
+            if isinstance(reply, m.DriverFiles):
+                files = zip(paths, reply.contents, strict=False)
+                yield from calls.work(functools.partial(driver_cache.store, root, files))
 
 
 def header_contents(headers: Headers | None) -> dict[bytes, bytes]:

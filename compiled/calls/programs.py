@@ -14,6 +14,7 @@ from compiled.calls.artifacts import (
     Policy,
     check_fallback,
     checked_source,
+    fill_driver_cache,
     header_contents,
     send_builds,
 )
@@ -150,6 +151,7 @@ def _program(
         built = [calls.expect(reply, m.Built) for reply in replies]
         if held and held.answers(built):
             return held
+        yield from fill_driver_cache(policy, built)
         load = functools.partial(programs.load, cache.context, devices, inputs, built)
         if program := (yield from calls.work(load)):
             return program

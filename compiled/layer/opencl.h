@@ -83,6 +83,11 @@ enum { CONSTANTS(X) };
   X(39, cl_int, GetKernelInfo, (cl_kernel kernel, QUERY), (kernel, QUERIED))                      \
   X(40, cl_int, GetKernelWorkGroupInfo, (cl_kernel kernel, cl_device_id device, QUERY),           \
     (kernel, device, QUERIED))                                                                    \
+  X(59, cl_int, EnqueueNDRangeKernel,                                                             \
+    (cl_command_queue queue, cl_kernel kernel, cl_uint dimensions, const size_t *offset,          \
+     const size_t *global, const size_t *local, cl_uint count, const cl_event *events,            \
+     cl_event *event),                                                                            \
+    (queue, kernel, dimensions, offset, global, local, count, events, event))                     \
   X(98, cl_int, CompileProgram,                                                                   \
     (cl_program program, cl_uint count, const cl_device_id *devices, const char *options,         \
      cl_uint header_count, const cl_program *headers, const char **names, notify_fn notify,       \
@@ -102,6 +107,7 @@ enum { CONSTANTS(X) };
      cl_uint *count_out),                                                                         \
     (platform, type, count, devices, count_out))                                                  \
   X(3, cl_int, GetDeviceInfo, (cl_device_id device, QUERY), (device, QUERIED))                    \
+  X(12, cl_int, GetCommandQueueInfo, (cl_command_queue queue, QUERY), (queue, QUERIED))           \
   X(27, cl_program, CreateProgramWithBinary,                                                      \
     (cl_context context, cl_uint count, const cl_device_id *devices, const size_t *sizes,         \
      const unsigned char **binaries, cl_int *statuses, cl_int *status),                           \

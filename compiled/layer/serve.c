@@ -81,6 +81,8 @@ static bool ask(const Driver *next, Program *served, const char *source) {
     frame_end(&link.out);
   }
   well = well && link_exchange(&link, served->replies, served->device_count);
+  for (cl_uint i = 0; well && i < served->device_count; i++)
+    fill_driver_cache(&link, &served->replies[i].message);
   link_close(&link);
 
   for (cl_uint i = 0; well && i < served->device_count; i++) {
@@ -162,12 +164,15 @@ Program *serve(const Driver *next, cl_program program, cl_uint count, const cl_d
               (served->replies = calloc(served->device_count, sizeof(Reply))) &&
               ask(next, served, source) && load(next, served, program);
   free(source);
-  if (well) served->node.handle = program;
+  for (cl_uint i = 0; well && i < served->device_count; i++)
+    served->has_launch_code |= finds_launch_folder(&served->replies[i].message);
+  if (well) served->node = (Node){.handle = program, .is_program = true};
   else if (served) program_free(next, served);
   return well ? served : NULL;
 }
 
 void program_free(const Driver *next, Program *served) {
+  report_launches(served);
   if (served->hidden) next->ReleaseProgram(served->hidden);
   for (cl_uint i = 0; served->replies && i < served->device_count; i++)
     free(served->replies[i].frame);

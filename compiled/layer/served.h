@@ -12,6 +12,7 @@
 typedef struct Node {
   const void *handle;
   struct Node *next;
+  bool is_program;
 } Node;
 
 typedef struct {
@@ -21,12 +22,16 @@ typedef struct {
   cl_uint kernels, device_count;
   cl_device_id *devices;
   Reply *replies; /* one for each device */
+  bool has_launch_code; /* its driver compiles for each launch shape, into a cache that was found */
+  bool unseen_launches; /* the driver chose the shape of one */
+  cl_uint unanswered;   /* requests for launch code */
 } Program;
 
 typedef struct {
   Node node;
   Program *program;
   cl_uint references; /* the application's */
+  uint64_t shape;     /* of its latest launch */
 } Kernel;
 
 /* One table holds both, by handle. Finding locks it briefly; adding and removing need it locked. */
@@ -35,6 +40,15 @@ void table_unlock(void);
 void *table_find(const void *handle);
 void table_add(Node *node);
 void table_remove(Node *node);
+/* Calls `visit` for each program, unless the table is locked. */
+void table_visit(void (*visit)(Program *));
+
+/* Before a binary is loaded: put the files that go with it into the driver's cache. */
+void fill_driver_cache(Link *link, const Message *built);
+/* After it is loaded. */
+bool finds_launch_folder(const Message *built);
+/* Tell the daemon of the shapes that the driver chose and compiled for. */
+void report_launches(Program *served);
 
 /* Null if the driver must build. */
 Program *serve(const Driver *next, cl_program program, cl_uint count, const cl_device_id *devices,

@@ -38,3 +38,11 @@ void table_remove(Node *node) {
   Node **place = place_of(node->handle);
   if (*place == node) *place = node->next;
 }
+
+void table_visit(void (*visit)(Program *)) {
+  if (pthread_mutex_trylock(&lock)) return;
+  for (size_t i = 0; i < BUCKETS; i++)
+    for (Node *node = buckets[i]; node; node = node->next)
+      if (node->is_program) visit((Program *)node);
+  table_unlock();
+}

@@ -161,10 +161,14 @@ bool parse_message(Slice frame, Message *message) {
   message->variables = map_value(map, "variables");
   message->paths = map_value(map, "paths");
   message->kernels = map_value(map, "kernels");
+  message->driver_cache = map_value(map, "driver_cache");
+  message->driver_files = map_value(map, "driver_files");
+  message->contents = map_value(map, "contents");
   return string_field(map, "type", &message->type) && message->type.size &&
          string_field(map, "code", &message->code) &&
          string_field(map, "digest", &message->digest) &&
          string_field(map, "binary", &message->binary) && string_field(map, "log", &message->log) &&
+         string_field(map, "launch_folder", &message->launch_folder) &&
          number_field(map, "serial", &message->serial);
 }
 

@@ -33,8 +33,8 @@ void put_nil(Buffer *buffer);
 /* The fields of any message from the daemon, pointing into its frame. Absent ones are empty. */
 typedef struct {
   uint64_t id, serial;
-  Slice type, code, digest, binary, log;
-  Slice variables, paths, kernels; /* still encoded */
+  Slice type, code, digest, binary, log, launch_folder;
+  Slice variables, paths, kernels, driver_cache, driver_files, contents; /* still encoded */
 } Message;
 
 bool parse_message(Slice frame, Message *message);

@@ -25,9 +25,11 @@ from compiled_daemon.database.runtimes import Runtimes
 from compiled_daemon.database.schema import tuning_database
 from compiled_daemon.farm import budget
 from compiled_daemon.farm.builder import Builder
+from compiled_daemon.farm.finishing import Finishing
 from compiled_daemon.farm.pool import Pool
 from compiled_daemon.folders import Folders
 from compiled_daemon.keys.inventory import Inventory
+from compiled_daemon.keys.probes import Probes
 from compiled_daemon.keys.snapshots import Snapshots
 from compiled_daemon.tasks import Tasks
 
@@ -48,7 +50,7 @@ class Core:
         self.background = Tasks()
         self._workers = workers
         self.pool = Pool(config, self._budget(), folders, self.counters)
-        self.inventory = Inventory(self.pool)
+        self.inventory = Inventory(self.pool, Probes(folders.host))
         self.snapshots = Snapshots(config.limits)
         lower = [Path(each) for each in (*config.cache.read_only, *settings.read_only_dirs())]
         self.database = tuning_database(folders, lower)
@@ -62,6 +64,7 @@ class Core:
         self.passes: deque[tuple[int, Miss]] = deque(maxlen=200)  # the latest, by user
         self.programs = Programs(config.cache.programs)
         self.builder = Builder(self.binaries, self.pool, self.counters, self.recipes)
+        self.finishing = Finishing(self.binaries, self.pool, self.builder.queues, self.counters)
         self.routines = _by_name(config)
         self.refused: LRUCache[tuple[int, str], bool] = LRUCache(4096)  # by a guest's driver
         self.lent_routines: LRUCache[tuple[int, str], Routine] = LRUCache(8192)  # by user
@@ -116,6 +119,7 @@ class Core:
 
     async def close(self) -> None:
         await self.background.cancel()
+        await self.finishing.tasks.cancel()
         self.pool.close()
         await self.builder.flights.cancel()
         await self.binaries.close()

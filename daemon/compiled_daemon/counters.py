@@ -16,6 +16,7 @@ class Counters:
     joined: int = 0
     misses: int = 0
     compiles: int = 0
+    launch_compiles: int = 0
     failures: int = 0
     passed_through: int = 0
     program_hits: int = 0
@@ -27,6 +28,7 @@ class Counters:
     seconds_saved: float = 0.0
     seconds_compiling: float = 0.0
     hits_by_origin: Counter[str] = field(default_factory=Counter)
+    cubins: Counter[str] = field(default_factory=Counter)
     miss_reasons: Counter[str] = field(default_factory=Counter)
     pass_reasons: Counter[str] = field(default_factory=Counter)
 

@@ -1,4 +1,4 @@
-/* Builds and runs `k` from a file: builds FILE [threads | fork]. Prints what it wrote. */
+/* Builds and runs `k` from a file: builds FILE [threads | fork | any-shape]. Prints what it wrote. */
 #define CL_TARGET_OPENCL_VERSION 300
 #include <CL/cl.h>
 #include <pthread.h>
@@ -11,6 +11,7 @@
 static char source[1 << 22];
 static cl_context context;
 static cl_device_id device;
+static int any_shape;
 
 static cl_program build(void) {
   const char *text = source;
@@ -27,8 +28,8 @@ static void *run(void *result) {
   cl_command_queue queue = clCreateCommandQueueWithProperties(context, device, NULL, NULL);
   cl_mem buffer = clCreateBuffer(context, CL_MEM_READ_WRITE, sizeof(int), NULL, NULL);
   clSetKernelArg(kernel, 0, sizeof buffer, &buffer);
-  clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &one, &one, 0, NULL, NULL);
-  clReleaseKernel(kernel);
+  clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &one, any_shape ? NULL : &one, 0, NULL, NULL);
+  if (!any_shape) clReleaseKernel(kernel);
   clEnqueueReadBuffer(queue, buffer, CL_TRUE, 0, sizeof(int), result, 0, NULL, NULL);
   clReleaseMemObject(buffer);
   clReleaseCommandQueue(queue);
@@ -37,6 +38,7 @@ static void *run(void *result) {
 
 int main(int count, char **arguments) {
   const char *mode = count > 2 ? arguments[2] : "";
+  any_shape = !strcmp(mode, "any-shape");
   FILE *file = fopen(arguments[1], "rb");
   if (!file || !fread(source, 1, sizeof source - 1, file)) return 2;
   fclose(file);

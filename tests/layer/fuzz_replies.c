@@ -26,9 +26,11 @@ int LLVMFuzzerTestOneInput(const unsigned char *data, size_t size) {
   Message m;
   if (!parse_message(whole, &m)) return 0;
   parsed++;
-  Slice fields[] = {m.type, m.code, m.digest, m.binary, m.log, m.variables, m.paths, m.kernels};
+  Slice fields[] = {m.type, m.code, m.digest, m.binary, m.log, m.variables, m.paths, m.kernels,
+                    m.launch_folder, m.driver_cache, m.driver_files, m.contents};
   for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) inside(fields[i], whole);
   walk_strings(m.paths, whole);
+  walk_strings(m.contents, whole);
   walk_strings(map_value(m.variables, "opencl"), whole);
   if (kernel_info(m.kernels, "k", &info)) inside(info.attributes, whole);
   return 0;

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from compiled.backend import Backend, Environment, Options, Product, Task
 from compiled.backends.opencl import environment as variables
-from compiled.backends.opencl import options, pocl
+from compiled.backends.opencl import nvidia, options, pocl
 from compiled.options import extend
 from compiled.records import Device
 
 
 class OpenCL(Backend):
     name = "opencl"
-    variables = (*variables.PREFIXES, b"CLBLAST_BUILD_OPTIONS")
+    variables = (*variables.PREFIXES, b"CLBLAST_BUILD_OPTIONS", nvidia.CACHE_OFF[:-1])
 
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
         return options.parse(given if isinstance(given, bytes) else tuple(given))
@@ -32,7 +32,7 @@ class OpenCL(Backend):
         return variables.steering(device.platform, environment)
 
     def source_name(self, device: Device) -> bytes:
-        names = {pocl.PLATFORM: pocl.SOURCE_NAME, "NVIDIA CUDA": b"<kernel>"}
+        names = {pocl.PLATFORM: pocl.SOURCE_NAME, nvidia.PLATFORM: b"<kernel>"}
         return names.get(device.platform, b"input.cl")
 
     def admitted(self, theirs: Environment, own: Environment) -> Environment:
@@ -45,12 +45,18 @@ class OpenCL(Backend):
     def watched(self, environment: Environment) -> list[bytes]:
         return super().watched(environment) + variables.icd_files(environment)
 
+    def driver_cache(self, device: Device, environment: Environment) -> tuple[str, ...]:
+        if device.platform == pocl.PLATFORM and pocl.CACHE_OFF.isdisjoint(environment):
+            return pocl.CACHE
+        if device.platform == nvidia.PLATFORM and nvidia.CACHE_OFF + b"1" not in environment:
+            return nvidia.CACHE
+        return ()
+
     def prepare(self, scratch: Path, library: bytes) -> None:
         pocl.prepare(scratch)
+        nvidia.prepare(scratch)
         # The daemon is the cache, and a second one in each worker would only grow.
-        os.environ.update(
-            CUDA_CACHE_DISABLE="1", NEO_CACHE_PERSISTENT="0", MESA_SHADER_CACHE_DISABLE="true"
-        )
+        os.environ.update(NEO_CACHE_PERSISTENT="0", MESA_SHADER_CACHE_DISABLE="true")
         if library:
             # Other drivers would only add start-up time and take GPU memory.
             (scratch / "vendors").mkdir()

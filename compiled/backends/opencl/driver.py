@@ -10,7 +10,7 @@ import pyopencl as cl
 from pyopencl._cl import _Program  # pyopencl.Program would add options and a disk cache of its own
 
 from compiled.backend import Product, Task
-from compiled.backends.opencl import identity, options, pocl
+from compiled.backends.opencl import identity, nvidia, options, pocl
 from compiled.errors import CompileError, UnservableError
 from compiled.records import Device, KernelInfo
 
@@ -43,7 +43,16 @@ def build(program: _Program, devices: Sequence[cl.Device], flags: bytes) -> None
         ) from None
 
 
-def _context(wanted: Device) -> cl.Context:
+def load(
+    context: cl.Context, devices: Sequence[cl.Device], binaries: list[bytes], flags: Sequence[bytes]
+) -> _Program:
+    program = _Program(context, list(devices), binaries)
+    # With the source's options, or the driver would drop the argument info.
+    program._build(options.join(flags), None)
+    return program
+
+
+def context_for(wanted: Device) -> cl.Context:
     """One context serves all twins, since each takes hundreds of MB on a GPU."""
     key = wanted.kind or repr(wanted)
     if key not in _contexts:
@@ -54,7 +63,7 @@ def _context(wanted: Device) -> cl.Context:
 def compile_task(task: Task) -> Product:
     scratch = task.scratch if task.device.platform == pocl.PLATFORM else None
     try:
-        context = _context(task.device)
+        context = context_for(task.device)
         (device,) = context.devices
         program = _Program(context, task.source or b"\n")
         build(program, [device], options.join(task.flags, task.folders))
@@ -66,7 +75,12 @@ def compile_task(task: Task) -> Product:
             binary = pocl.lean_export(scratch, [kernel.name for kernel in kernels], export)
         if binary is None and scratch and kernels and not task.may_load:
             raise UnservableError("this program's export would run its code", reason="export")
-        return Product(binary or export(), pocl.tidy_log(log, scratch) if scratch else log, kernels)
+        binary = binary or export()
+        if scratch:
+            folder = pocl.program_folder(scratch) if task.device.type == "cpu" else ""
+            return Product(binary, pocl.tidy_log(log, scratch), kernels, launch_folder=folder)
+        files = nvidia.compiled_ptx(task.scratch, binary) if task.scratch else {}
+        return Product(binary, log, kernels, files=files)
     except CompileError as error:
         if scratch:
             error.log = pocl.tidy_log(error.log.encode(), scratch).decode(errors="replace")
@@ -76,6 +90,8 @@ def compile_task(task: Task) -> Product:
     finally:
         if scratch:
             pocl.empty_cache(scratch)
+        elif task.scratch:
+            nvidia.empty_cache(task.scratch)
 
 
 def _kernels(program: _Program, device: cl.Device) -> tuple[KernelInfo, ...]:

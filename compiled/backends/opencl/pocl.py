@@ -13,6 +13,10 @@ from compiled import libraries
 
 PLATFORM = "Portable Computing Language"
 SOURCE_NAME = b"<source>"
+CACHE = ("POCL_CACHE_DIR=", "XDG_CACHE_HOME=/pocl/kcache", "HOME=/.cache/pocl/kcache")
+CACHE_OFF = {b"POCL_KERNEL_CACHE=0", b"POCL_WORK_GROUP_SPECIALIZATION=0"}
+# Below a program's folder: a kernel's code for a local size, a zero offset and a small grid.
+LAUNCH = re.compile(r"(\w+)/((?:[1-9]\d{0,3}-){2}[1-9]\d{0,3}(?:-goffs0)?(?:-smallgrid)?)/\1\.so")
 NEUTRAL_VARIABLES = (
     b"POCL_CACHE_DIR=",
     b"POCL_KERNEL_CACHE=",
@@ -66,17 +70,10 @@ def lean_export(scratch: Path, kernels: Sequence[str], export: Callable[[], byte
     each gets a placeholder there, and in the binary the placeholders get a name that PoCL never
     looks for. What is left is the state of a source build. None: this did not work out.
     """
-    bitcode = list(cache_dir(scratch).glob("*/*/program.bc"))
-    # An `asm` label can give a kernel any name, and PoCL shortens long ones.
-    plain = all(re.fullmatch(r"\w{1,199}", kernel) for kernel in kernels)
-    placeholder = _placeholder(scratch, kernels) if plain and len(bitcode) == 1 else None
+    names = [f"/{kernel}/0-0-0/{kernel}.so" for kernel in kernels]
+    placeholder = _stand_in(scratch, kernels, names)
     if placeholder is None:
         return None
-    names = [f"/{kernel}/0-0-0/{kernel}.so" for kernel in kernels]
-    for name in names:
-        path = bitcode[0].parent / name[1:]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(placeholder)
     binary = export()
     renamed = 0
     for name in names:
@@ -88,6 +85,39 @@ def lean_export(scratch: Path, kernels: Sequence[str], export: Callable[[], byte
     if renamed != binary.count(placeholder):
         raise RuntimeError("this PoCL stores its kernels in an unknown way")
     return binary
+
+
+def program_folder(scratch: Path) -> str:
+    """Of the one program in the cache. A binary is unpacked under the same name everywhere."""
+    found = list(cache_dir(scratch).glob("*/*/program.bc"))
+    return str(found[0].parent.relative_to(cache_dir(scratch))) if len(found) == 1 else ""
+
+
+def launch_code(
+    scratch: Path, kernels: Sequence[str], kernel: str, shape: str, export: Callable[[], object]
+) -> None:
+    """Have PoCL make the one file that a launch of this shape would, with no launch.
+
+    PoCL reads the variable once, so a process can do this once.
+    """
+    names = [f"/{each}/{its}/{each}.so" for each in kernels for its in ("0-0-0", shape)]
+    names.remove(f"/{kernel}/{shape}/{kernel}.so")
+    if _stand_in(scratch, kernels, names):
+        os.environ["POCL_BINARY_SPECIALIZE_WG"] = shape
+        export()
+
+
+def _stand_in(scratch: Path, kernels: Sequence[str], names: Sequence[str]) -> bytes | None:
+    """Put a placeholder under each of these names in the program's folder, and return it."""
+    # An `asm` label can give a kernel any name, and PoCL shortens long ones.
+    plain = all(re.fullmatch(r"\w{1,199}", kernel) for kernel in kernels)
+    folder = program_folder(scratch)
+    placeholder = _placeholder(scratch, kernels) if plain and folder else None
+    if placeholder:
+        for path in (cache_dir(scratch) / f"{folder}{name}" for name in names):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(placeholder)
+    return placeholder
 
 
 def _placeholder(scratch: Path, kernels: Sequence[str]) -> bytes | None:

@@ -129,10 +129,31 @@ class Binaries:
                 self._remember(entry)
                 self._tasks.start(self._rewrite(entry))
 
+    async def amend(self, digest: str, change: Callable[[Entry], Entry]) -> Entry | None:
+        """Change an entry as it is by now, if it is still there."""
+        entry, _ = await self.get(digest)
+        if entry:
+            entry = change(self.in_memory(digest) or entry)
+            self._remember(entry)
+            await self._rewrite(entry)
+        return entry
+
+    async def adopt_launch_code(self, other: Entry) -> None:
+        """From another build of an entry that is here."""
+        held, _ = await self.get(other.meta.digest)
+        folder = held.meta.launch_folder if held else ""
+        if (
+            held
+            and folder
+            and folder == other.meta.launch_folder
+            and other.files.keys() - held.files
+        ):
+            await self.amend(other.meta.digest, lambda now: now.with_files(other.files))
+
     async def _rewrite(self, entry: Entry) -> None:
         async with self._writing:  # in order, and never after a removal
             if self.disk.size_of(entry.meta.digest) is not None:
-                await self.store(entry)
+                await self.store(self.in_memory(entry.meta.digest) or entry)
 
     async def flush(self) -> None:
         """Put the latest uses and labels on disk."""

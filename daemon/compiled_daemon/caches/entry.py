@@ -8,16 +8,19 @@ Format 1:
     32 bytes   SHA-256 of all that follows
     ...        metadata: `Meta` as a msgpack map
     ...        the binary
+    ...        the contents of `Meta.files`, in order
 """
 
 from __future__ import annotations
 
 import hashlib
 import struct
+from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
 import msgspec
 
+from compiled.driver_cache import is_plain
 from compiled.records import KernelInfo, Record
 
 VERSION = 1
@@ -47,18 +50,30 @@ class Meta(Record, frozen=True):
     seconds: float = 0.0
     labels: tuple[Label, ...] = ()
     lowered: dict[str, str] = {}
+    files: dict[str, int] = {}  # for the caller's driver cache: path and size
+    launch_folder: str = ""
+    native: bool | None = None  # whether the cubin in `files` passed its check, once it had one
 
 
 class Entry(NamedTuple):
     meta: Meta
     binary: bytes
+    files: Mapping[str, bytes] = {}
 
     @property
     def size(self) -> int:
-        return len(self.binary) + len(self.meta.log) + 512
+        return len(self.binary) + len(self.meta.log) + sum(self.meta.files.values()) + 512
+
+    def with_meta(self, **changes: object) -> Entry:
+        return self._replace(meta=msgspec.structs.replace(self.meta, **changes))
 
     def with_labels(self, labels: tuple[Label, ...]) -> Entry:
-        return Entry(msgspec.structs.replace(self.meta, labels=labels), self.binary)
+        return self.with_meta(labels=labels)
+
+    def with_files(self, added: Mapping[str, bytes]) -> Entry:
+        files = {**self.files, **added}
+        sizes = {path: len(content) for path, content in files.items()}
+        return self._replace(files=files).with_meta(files=sizes)
 
 
 _decoder = msgspec.msgpack.Decoder(Meta)
@@ -66,9 +81,8 @@ _decoder = msgspec.msgpack.Decoder(Meta)
 
 def encode(entry: Entry) -> bytes:
     meta = msgspec.msgpack.encode(entry.meta)
-    checksum = hashlib.sha256(meta)
-    checksum.update(entry.binary)
-    return b"".join((_HEAD.pack(_MAGIC, VERSION, len(meta), checksum.digest()), meta, entry.binary))
+    body = b"".join((meta, entry.binary, *entry.files.values()))
+    return _HEAD.pack(_MAGIC, VERSION, len(meta), hashlib.sha256(body).digest()) + body
 
 
 def decode(data: bytes, digest: str) -> Entry:
@@ -76,7 +90,13 @@ def decode(data: bytes, digest: str) -> Entry:
     body = memoryview(data)[_HEAD.size :]
     if hashlib.sha256(body).digest() != checksum:
         raise DamagedError("its checksum is wrong")
-    return Entry(_meta(body[:length], digest), bytes(body[length:]))
+    meta, files = _meta(body[:length], digest), {}
+    start = end = len(body) - sum(meta.files.values())
+    for path, size in meta.files.items():
+        files[path], start = bytes(body[start : start + size]), start + size
+    if not all(map(is_plain, (*files, meta.launch_folder or "a/b"))):
+        raise DamagedError("a path in it leaves the driver's cache")
+    return Entry(meta, bytes(body[length:end]), files)
 
 
 def read_meta(file: BinaryIO, digest: str) -> Meta:

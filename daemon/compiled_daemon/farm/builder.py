@@ -12,7 +12,6 @@ from compiled import messages as m
 from compiled.errors import BuildLimitError, CompileError, CompilerCrashError, UnservableError
 from compiled_daemon.caches.binaries import Binaries
 from compiled_daemon.caches.entry import Entry, Meta
-from compiled_daemon.caller import is_trusted
 from compiled_daemon.counters import Counters
 from compiled_daemon.database.recipes import Recipes
 from compiled_daemon.farm.flights import Flights, Found
@@ -76,8 +75,9 @@ class Builder:
             seconds=answer.seconds,
             labels=(order.label,),
             lowered=product.lowered,
+            launch_folder=product.launch_folder,
         )
-        entry = Entry(meta, product.binary)
+        entry = Entry(meta, product.binary).with_files(product.files)
         if ticket.priority is not Priority.BACKGROUND:
             self._recipes.note(order, meta, missed=reason)
         await self._binaries.add(entry)
@@ -101,10 +101,9 @@ class Builder:
 
     async def _compile(self, order: Order, ticket: Ticket) -> Compiled:
         target = order.target
-        guest = None if is_trusted(order.label.uid) else order.label.uid
-        background = ticket.priority is Priority.BACKGROUND
-        profile = target.profile._replace(background=background, guest=guest)
-        message = Compile(order.job, target.device, order.export, order.export or guest is None)
+        profile = target.worker_for(order.label.uid, ticket.priority is Priority.BACKGROUND)
+        may_load = order.export or profile.guest is None
+        message = Compile(order.job, target.device, order.export, may_load)
         try:
             async with self._room():
                 answer = await self._pool.call(profile, message)

@@ -52,6 +52,18 @@ class Pool:
             raise answer.error()
         return answer
 
+    async def call_once(self, profile: Profile, message: m.Message) -> m.Message:
+        """In a worker that has done nothing else, and will do nothing else."""
+        worker = self._spawn(profile)
+        try:
+            return await self._attempt(profile, worker, message)
+        finally:
+            if worker in self._idle:
+                self._retire(worker)
+
+    def has_idle(self, profile: Profile) -> bool:
+        return any(its == profile for its, _ in self._idle.values())
+
     async def _attempt(self, profile: Profile, worker: Worker, message: m.Message) -> m.Message:
         loop, limits = asyncio.get_running_loop(), self.config.limits
         self._busy.add(worker)
@@ -69,7 +81,7 @@ class Pool:
         unwell = isinstance(answer, m.Failure) and answer.reason.endswith("-error")
         self._idle[worker] = profile, loop.call_later(limits.worker_idle, self._retire, worker)
         # A guest's code may have run in it, and must have no hand in a later binary.
-        tainted = profile.guest is not None and getattr(message, "may_load", False)
+        tainted = profile.guest is not None and getattr(message, "may_load", True)
         if unwell or tainted or worker.worn_out(limits):
             self._retire(worker)
         while self._idle and len(self) > 2 * self.budget:
@@ -92,13 +104,16 @@ class Pool:
         return self._new(profile)
 
     def _new(self, profile: Profile) -> Worker:
-        if self._closed:
-            raise UnservableError("the daemon is stopping", reason="stopping")
         # The daemon has one environment, and cannot load a driver a second time.
         own = backends.get(profile.backend).relevant(self.environment)
         same = (profile.environment, profile.generation, profile.guest) == (own, 0, None)
-        if self.config.isolation == "thread" and same:
+        if self.config.isolation == "thread" and same and not self._closed:
             return ThreadWorker(profile, self._scratch)
+        return self._spawn(profile)
+
+    def _spawn(self, profile: Profile) -> Worker:
+        if self._closed:
+            raise UnservableError("the daemon is stopping", reason="stopping")
         self._counters.workers_started += 1
         return ProcessWorker(profile, self._scratch, self._own, self._hidden())
 

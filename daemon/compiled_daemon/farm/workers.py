@@ -25,7 +25,7 @@ from compiled.config import Limits
 from compiled.errors import BuildLimitError, CompilerCrashError
 from compiled.units import show_size
 from compiled_daemon.worker.compiler import Compiler
-from compiled_daemon.worker.jobs import FROM_WORKER, Compile
+from compiled_daemon.worker.jobs import FROM_WORKER, LearnClblast, Probe
 
 _LOOK_MS = 25
 _START_SECONDS = 60  # for a probe, which no build's limit should cut short
@@ -106,7 +106,7 @@ class ProcessWorker:
             self._process = self._start()
         assert self._scratch
         os.truncate(self._scratch / "output", 0)  # what another build printed is not this one's
-        building = isinstance(message, Compile)
+        building = not isinstance(message, Probe | LearnClblast)
         deadline = time.monotonic() + (limits.build_time if building else _START_SECONDS)
         unsent = memoryview(codec.encode(1, message))
         poller = select.poll()

@@ -21,6 +21,7 @@ from compiled_daemon.handlers import (
 
 HANDLERS: dict[type[m.Message], Callable[[Core, Caller, Any], Awaitable[m.Reply]]] = {
     m.Build: build.build,
+    m.GetDriverFiles: build.driver_files,
     m.Report: build.report,
     m.Prewarm: warming.on_request,
     m.GetParameters: tuning.get_parameters,

@@ -15,6 +15,7 @@ from compiled_daemon.caches import programs
 from compiled_daemon.caches.entry import Entry, Meta
 from compiled_daemon.caller import Caller
 from compiled_daemon.core import Core
+from compiled_daemon.farm.finishing import Served, cubin_of
 from compiled_daemon.farm.queues import Priority
 from compiled_daemon.handlers import planning
 from compiled_daemon.keys.order import Order
@@ -26,10 +27,18 @@ async def build(core: Core, caller: Caller, request: m.Build) -> m.Built:
         if core.refused and (caller.uid, order.digest) in core.refused:
             raise UnservableError("the driver refused this binary before", reason="refused")
         entry, origin = await carry_out(core, order, Priority.WAITING, request.context)
+    binary, target = entry.binary, order.target
+    cache: tuple[str, ...] = ()
+    if entry.meta.native and core.config.native_binaries:
+        binary = cubin_of(entry)
+    elif (entry.files or entry.meta.launch_folder) and core.config.fill_driver_caches:
+        cache = target.view.backend.driver_cache(target.device, request.environment)
+        core.finishing.served[caller.uid, order.digest] = Served.of(order)
+    core.finishing.check_cubin(order, entry, Priority.BACKGROUND)
     return m.Built(
         digest=order.digest,
         origin=origin,
-        binary=b"" if request.have == order.digest else entry.binary,
+        binary=b"" if request.have == order.digest else binary,
         log=order.naming.render(entry.meta.log, order.target),
         kernels=entry.meta.kernels,
         device=order.target.device.name,
@@ -40,7 +49,23 @@ async def build(core: Core, caller: Caller, request: m.Build) -> m.Built:
         launches=launches,
         lowered=entry.meta.lowered,
         backend=entry.meta.backend,
+        driver_cache=cache,
+        driver_files=tuple(entry.files) if cache else (),
+        launch_folder=entry.meta.launch_folder if cache else "",
     )
+
+
+async def driver_files(core: Core, caller: Caller, request: m.GetDriverFiles) -> m.DriverFiles:
+    served = core.finishing.served.get((caller.uid, request.digest))
+    entry = (await core.binaries.get(request.digest))[0] if served else None
+    if served is None or entry is None or len(set(request.paths)) < len(request.paths):
+        return m.DriverFiles((b"",) * len(request.paths))
+    contents = []
+    for path in request.paths:
+        known = entry.files.get(path)
+        content = known or await core.finishing.launch_code(served, entry, path, request.wait)
+        contents.append(content if request.wait else b"")
+    return m.DriverFiles(tuple(contents))
 
 
 @contextmanager

@@ -55,6 +55,8 @@ def _summary(counts: Counter[type], warnings: list[str]) -> m.Bundled:
 
 async def export(core: Core, caller: Caller, request: m.Export) -> m.Bundled:
     wanted = await bind(core, caller, request.query, request.environment)
+    with contextlib.suppress(TimeoutError):  # for the launch code of a run that has just ended
+        await asyncio.wait_for(core.finishing.tasks.finish(), core.config.limits.drain_time)
     writer, offset = bundle.Writer(), 0
     counts: Counter[type] = Counter()
 
@@ -266,6 +268,7 @@ async def _merge(core: Core, caller: Caller, file: BinaryIO) -> Counter[type]:
             if held and core.binaries.on_disk(record.digest):
                 for label in labels:
                     core.binaries.used(held, label)
+                await core.binaries.adopt_launch_code(entry)
             elif not await core.binaries.store(entry.with_labels(tuple(labels))):
                 continue
             counts[bundle.Binary] += 1

@@ -158,6 +158,7 @@ async def remove(core: Core, caller: Caller, request: m.Remove) -> m.Done:
     core.builder.fatal.clear()
     if request.query in (Query(), Query(cache="binary")):
         core.programs.remove(lambda *_: True)
+        core.inventory.probes.clear()
         return m.Done(await core.binaries.clear())
     digests = {meta.digest for _, meta in await core.binaries.find(wanted.digest, wanted.binary)}
     digests -= core.pins.digests()

@@ -167,6 +167,8 @@ async def _warm(
             entry, origin = await carry_out(core, plan, priority, cost=cost)
         if not (core.binaries.on_disk(plan.digest) or await core.binaries.store(entry)):
             raise UnservableError("built, but not stored: the disk or `max_size` has no room")
+        if check := core.finishing.check_cubin(plan, entry, priority):
+            await asyncio.shield(check)
     except CompiledError as error:
         return settled(outcome, "failed", str(error))
     status = "compiled" if origin == "compiled" else "cached"

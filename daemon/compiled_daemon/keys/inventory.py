@@ -19,14 +19,14 @@ from compiled import selectors
 from compiled.backend import Backend, Environment
 from compiled.errors import CompileError, UnservableError
 from compiled.records import Device, DeviceRef
-from compiled_daemon.caller import DAEMON, Caller
+from compiled_daemon.caller import DAEMON, Caller, is_trusted
 from compiled_daemon.farm.pool import Pool
 from compiled_daemon.farm.workers import Profile
+from compiled_daemon.keys.probes import Probed, Probes, Stamp, stamp_of
 from compiled_daemon.logs import log
 from compiled_daemon.worker.jobs import Probe
 
 KEY_VERSION = 1
-_Stamp = tuple[int, int, int, int] | None
 
 
 def digest_of(*fields: object) -> str:
@@ -34,16 +34,8 @@ def digest_of(*fields: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(fields)).hexdigest()
 
 
-def _stamp(path: bytes) -> _Stamp:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 @functools.lru_cache(maxsize=4096)
-def _content(path: bytes, _: _Stamp) -> str:
+def _content(path: bytes, _: Stamp) -> str:
     """By content, since the same build lies at other paths and times on other machines."""
     if os.path.isdir(path):
         return ""  # of headers; the device's traits identify those
@@ -56,7 +48,7 @@ def _content(path: bytes, _: _Stamp) -> str:
 
 
 def _identified(device: Device, number: int) -> Device:
-    driver = digest_of(*(_content(path, _stamp(path)) for path in device.files))
+    driver = digest_of(*(_content(path, stamp_of(path)) for path in device.files))
     if backends.get(device.backend).by_architecture:
         driver = digest_of(driver, device.traits)
     return _with_kind(msgspec.structs.replace(device, driver=driver), str(number))
@@ -83,6 +75,9 @@ class Target(NamedTuple):
     compiler: str  # digest of the device's kind and the steering variables
     queue: str
 
+    def worker_for(self, uid: int, background: bool = False) -> Profile:
+        return self.profile._replace(background=background, guest=None if is_trusted(uid) else uid)
+
     @property
     def hardware(self) -> str:
         """The name of what its binaries are for."""
@@ -92,16 +87,15 @@ class Target(NamedTuple):
 class View:
     """The devices of one back end under one environment, while the drivers' files stay the same."""
 
-    def __init__(self, profile: Profile, found: m.Devices, stamps: dict[bytes, _Stamp]):
+    def __init__(self, profile: Profile, probed: Probed, remembered: bool) -> None:
         self.profile = profile
         self.backend = backends.get(profile.backend)
-        self.devices = found.devices
-        self.architectures = found.architectures
-        self._stamps = stamps
+        self.devices = probed.found.devices
+        self.architectures = probed.found.architectures
+        self.remembered = remembered  # from an earlier daemon
+        self.current = probed.current
+        self._stamps = probed.stamps
         self._targets: LRUCache[object, Target] = LRUCache(256)
-
-    def current(self) -> bool:
-        return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
 
     def target(self, device: Device) -> Target:
         steering = backends.get(device.backend).steering(device, self.profile.environment)
@@ -152,7 +146,8 @@ class View:
 
 
 class Inventory:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, probes: Probes) -> None:
+        self.probes = probes
         self.on_probed: Callable[[View], None] = lambda _: None
         self._pool = pool
         self._views: LRUCache[tuple[str, Environment], asyncio.Task[View]] = LRUCache(64)
@@ -176,7 +171,7 @@ class Inventory:
                 self._pool.retire_idle()
                 task = None
         if task is None:
-            task = self._views[key] = asyncio.create_task(self._probe(backend, key[1]))
+            task = self._views[key] = asyncio.create_task(self._new_view(backend, key[1]))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(task)
 
@@ -188,7 +183,12 @@ class Inventory:
         caller: Caller,
         arch: str | None = None,
     ) -> Target:
-        target = (await self.view(backend, environment, caller)).choose(wanted, arch)
+        view = await self.view(backend, environment, caller)
+        target = view.choose(wanted, arch)
+        if target is None and view.remembered:
+            self.probes.clear()
+            self._views.pop((backend.name, view.profile.environment), None)
+            target = (await self.view(backend, environment, caller)).choose(wanted, arch)
         if target is None:
             assert isinstance(wanted, DeviceRef)
             if caller.trusted and wanted.library:
@@ -232,9 +232,18 @@ class Inventory:
                 with contextlib.suppress(UnservableError):
                     await self.view(backends.get(name), environment, DAEMON)
 
-    async def _probe(self, backend: Backend, environment: Environment) -> View:
+    async def _new_view(self, backend: Backend, environment: Environment) -> View:
         profile = Profile(backend.name, environment, generation=self._generation)
-        stamps = {path: _stamp(path) for path in backend.watched(environment)}
+        remembered = self.probes.load(backend.name, environment)
+        probed = remembered or await self._probe(backend, profile)
+        if not remembered:
+            self.probes.save(backend.name, environment, probed)
+        view = View(profile, probed, bool(remembered))
+        self.on_probed(view)
+        return view
+
+    async def _probe(self, backend: Backend, profile: Profile) -> Probed:
+        stamps = {path: stamp_of(path) for path in backend.watched(profile.environment)}
         try:
             async with self._probing:
                 answer = await self._pool.call(profile, Probe())
@@ -243,9 +252,7 @@ class Inventory:
             raise UnservableError(text, reason="driver-error") from None
         assert isinstance(answer, m.Devices)
         every = answer.devices + answer.architectures
-        stamps |= {path: _stamp(path) for device in every for path in device.files}
+        stamps |= {path: stamp_of(path) for device in every for path in device.files}
         known = await asyncio.to_thread(lambda: tuple(map(_identified, every, range(len(every)))))
         count = len(answer.devices)
-        view = View(profile, m.Devices(known[:count], known[count:]), stamps)
-        self.on_probed(view)
-        return view
+        return Probed(m.Devices(known[:count], known[count:]), stamps)

@@ -219,7 +219,7 @@ class Connection(asyncio.Protocol):
 
     async def _answer(self, request_id: int, exchange: Exchange) -> None:
         try:
-            if isinstance(exchange.request, m.Build | m.GetStats | m.Stop):
+            if isinstance(exchange.request, m.Build | m.GetDriverFiles | m.GetStats | m.Stop):
                 await exchange.tell(await self._reply(exchange))
             else:
                 async with self._turns:

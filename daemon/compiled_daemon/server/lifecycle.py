@@ -184,3 +184,4 @@ class Life:
         while requests := self._server.requests(stops=False):
             await asyncio.wait(requests)
         await self._core.builder.flights.finish()
+        await self._core.finishing.tasks.finish()

@@ -19,7 +19,7 @@ class _Collector(Collector):
     def collect(self) -> Iterator[Metric]:
         for name, value in self._core.counters.values().items():
             if isinstance(value, dict):
-                label = "origin" if name.endswith("origin") else "reason"
+                label = {"hits_by_origin": "origin", "cubins": "check"}.get(name, "reason")
                 family = CounterMetricFamily(f"compiled_{name}", _help(name), labels=[label])
                 for key, count in value.items():
                     family.add_metric([key], count)

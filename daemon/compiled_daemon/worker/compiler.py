@@ -8,12 +8,22 @@ import shutil
 import time
 from pathlib import Path
 
+import msgspec
+
 from compiled import backend as backends
 from compiled import messages as m
 from compiled.backend import Product, Task
 from compiled.errors import CompiledError, CompileError, UnservableError
 from compiled.scan import BOM
-from compiled_daemon.worker.jobs import ClblastPrograms, Compile, Compiled, Job, LearnClblast
+from compiled_daemon.worker.jobs import (
+    ClblastPrograms,
+    CompareBinaries,
+    Compile,
+    Compiled,
+    Job,
+    LearnClblast,
+    MakeLaunchCode,
+)
 
 _TRIPWIRE = "compiled_header_is_not_in_the_snapshot"
 
@@ -32,6 +42,8 @@ class Compiler:
 
                 device = identity.handle(message.device).int_ptr
                 return ClblastPrograms(tuple(clblast.learn(device, message.options)))
+            if isinstance(message, MakeLaunchCode | CompareBinaries):
+                return self._with_binary(message)
             if not isinstance(message, Compile):
                 known = self._backend.architectures()
                 return m.Devices(architectures=tuple(known), devices=tuple(self._backend.devices()))
@@ -43,6 +55,13 @@ class Compiler:
             # Such as a full disk. The caller's own driver may well do better.
             text = f"the worker failed: {type(error).__name__}: {error}"
             return m.Failure.of(UnservableError(text, reason="worker-error"))
+
+    def _with_binary(self, order: MakeLaunchCode | CompareBinaries) -> m.Message:
+        from compiled.backends.opencl import loaded
+
+        if isinstance(order, CompareBinaries):
+            return m.Done(int(loaded.same_kernels(*msgspec.structs.astuple(order))))
+        return m.DriverFiles((loaded.launch_code(self._scratch, *msgspec.structs.astuple(order)),))
 
     def _compile(self, order: Compile) -> Product:
         job = order.job

@@ -45,6 +45,22 @@ class Compiled(m.Message, frozen=True):
     seconds: float
 
 
+class MakeLaunchCode(m.Message, frozen=True):
+    device: Device
+    binary: bytes
+    flags: tuple[bytes, ...]
+    path: str
+
+
+class CompareBinaries(m.Message, frozen=True):
+    """Answered by Done, with a count of 1 if they are alike."""
+
+    device: Device
+    binaries: tuple[bytes, ...]
+    flags: tuple[bytes, ...]
+    files: dict[str, bytes]
+
+
 class LearnClblast(m.Message, frozen=True):
     device: Device
     options: bytes | None
@@ -54,5 +70,5 @@ class ClblastPrograms(m.Message, frozen=True):
     programs: tuple[tuple[str, str, bytes, bytes], ...]  # routine, precision, source, options
 
 
-TO_WORKER = (Probe, Compile, LearnClblast)
-FROM_WORKER = (m.Devices, Compiled, ClblastPrograms, m.Failure)
+TO_WORKER = (Probe, Compile, MakeLaunchCode, CompareBinaries, LearnClblast)
+FROM_WORKER = (m.Devices, Compiled, ClblastPrograms, m.DriverFiles, m.Done, m.Failure)

@@ -1,0 +1,48 @@
+"""Puts files that a worker's driver made into this process's driver cache.
+
+A driver that finds them there does not compile a loaded binary again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+
+_PLAIN = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)+", re.ASCII)
+
+
+def is_plain(path: str) -> bool:
+    return bool(_PLAIN.fullmatch(path))
+
+
+def folder(rules: Sequence[str]) -> str:
+    """Each rule is VARIABLE=ending, and the first whose variable is set holds."""
+    for name, _, ending in (rule.partition("=") for rule in rules):
+        if value := os.environ.get(name):
+            return value + ending
+    return ""
+
+
+def missing(root: str, paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(p for p in paths if root and not os.access(f"{root}/{p}", os.F_OK))
+
+
+def store(root: str, files: Iterable[tuple[str, bytes]]) -> None:
+    """Whole or not at all. Without a file, the driver only does the work itself."""
+    for path, content in files:
+        if not (content and is_plain(path)):
+            continue
+        target, partial = f"{root}/{path}", ""
+        try:
+            os.makedirs(root, mode=0o700, exist_ok=True)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            descriptor, partial = tempfile.mkstemp(dir=os.path.dirname(target))
+            with open(descriptor, "wb") as file:
+                file.write(content)
+            os.replace(partial, target)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)

@@ -1,0 +1,154 @@
+"""Work on a stored binary that spares callers a second compile: launch code, and cubins."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from compiled import messages as m
+from compiled.backends.opencl import nvidia, pocl
+from compiled.errors import CompiledError, CompilerCrashError
+from compiled_daemon.caches.binaries import Binaries
+from compiled_daemon.caches.entry import Entry
+from compiled_daemon.counters import Counters
+from compiled_daemon.farm.pool import Pool
+from compiled_daemon.farm.queues import Priority, Queues, Ticket
+from compiled_daemon.keys.inventory import Target
+from compiled_daemon.keys.order import Order
+from compiled_daemon.logs import log
+from compiled_daemon.tasks import Tasks
+from compiled_daemon.worker.jobs import CompareBinaries, MakeLaunchCode
+
+_MOST_FILES = 64  # for one binary; a program that picks ever new shapes compiles the rest itself
+_MOST_PENDING = 1024
+
+
+class Served(NamedTuple):
+    """What it takes to load a binary as its caller does."""
+
+    target: Target
+    flags: tuple[bytes, ...]
+    uid: int
+    pid: int
+    title: str
+
+    @classmethod
+    def of(cls, order: Order) -> Served:
+        return cls(order.target, order.job.flags, order.label.uid, order.pid, order.title)
+
+
+class Finishing:
+    def __init__(self, binaries: Binaries, pool: Pool, queues: Queues, counters: Counters) -> None:
+        self.tasks = Tasks()
+        self.served: LRUCache[tuple[int, str], Served] = LRUCache(8192)  # by user and digest
+        self._binaries = binaries
+        self._pool = pool
+        self._queues = queues
+        self._counters = counters
+        self._pending: dict[tuple[str, str], tuple[asyncio.Task[bytes], Ticket]] = {}
+        self._failed: LRUCache[tuple[str, str], bool] = LRUCache(4096)
+
+    async def launch_code(self, served: Served, entry: Entry, path: str, wait: bool) -> bytes:
+        """Empty if the caller should compile by itself; the next one will find it stored."""
+        key = entry.meta.digest, path
+        if key not in self._pending:
+            if not self._may_make(entry, path):
+                return b""
+            # A caller must not wait longer than its own driver would take.
+            free = len(self._queues.running) < self._queues.budget
+            ready = wait and free and self._pool.has_idle(served.target.worker_for(served.uid))
+            priority = Priority.PREWARM if wait else Priority.BACKGROUND
+            self._start(key, served, priority, functools.partial(self._make, served, entry, path))
+            wait = ready
+        if not wait:
+            return b""
+        task, ticket = self._pending[key]
+        self._queues.promote(ticket, Priority.WAITING, served.pid)
+        return await asyncio.shield(task)
+
+    def _may_make(self, entry: Entry, path: str) -> bool:
+        match = pocl.LAUNCH.fullmatch(path.removeprefix(entry.meta.launch_folder + "/"))
+        return (
+            match is not None
+            and path.startswith(entry.meta.launch_folder + "/")
+            and any(kernel.name == match[1] for kernel in entry.meta.kernels)
+            and len(entry.files) < _MOST_FILES
+            and len(self._pending) < _MOST_PENDING
+            and (entry.meta.digest, path) not in self._failed
+            and self._pool.config.isolation == "process"
+        )
+
+    async def _make(self, served: Served, entry: Entry, path: str, ticket: Ticket) -> bytes:
+        target, digest = served.target, entry.meta.digest
+        profile = target.worker_for(served.uid, ticket.priority is Priority.BACKGROUND)
+        message = MakeLaunchCode(target.device, entry.binary, served.flags, path)
+        self._failed[digest, path] = True
+        answer = await self._pool.call(profile, message)
+        assert isinstance(answer, m.DriverFiles)
+        (code,) = answer.contents
+        if not code or not target.view.current() or self._pool.disk_full():
+            return b""
+        self._counters.launch_compiles += 1
+        await self._binaries.amend(digest, lambda now: now.with_files({path: code}))
+        self._failed.pop((digest, path), None)
+        return code
+
+    def check_cubin(
+        self, order: Order, entry: Entry, priority: Priority
+    ) -> Awaitable[bytes] | None:
+        """Start the check that a cubin must pass before it is served, if one is due."""
+        due = self._pool.config.native_binaries and entry.meta.native is None and entry.files
+        if not due or order.target.device.platform != nvidia.PLATFORM:
+            return None
+        key, served = (order.digest, ""), Served.of(order)
+        if key not in self._pending:
+            self._start(key, served, priority, functools.partial(self._check, served, entry))
+        return self._pending[key][0]
+
+    async def _check(self, served: Served, entry: Entry, ticket: Ticket) -> bytes:
+        target, cubin = served.target, cubin_of(entry)
+        message = CompareBinaries(
+            target.device, (entry.binary, cubin), served.flags, {**entry.files}
+        )
+        answer = None
+        with contextlib.suppress(CompilerCrashError):
+            answer = await self._pool.call_once(target.worker_for(served.uid), message)
+        if isinstance(answer, m.Failure):
+            raise answer.error()
+        passed = answer == m.Done(1)
+        self._counters.cubins["passed" if passed else "failed"] += 1
+        await self._binaries.amend(
+            entry.meta.digest,
+            lambda now: now.with_meta(native=passed) if now.files == entry.files else now,
+        )
+        return cubin
+
+    def _start(
+        self,
+        key: tuple[str, str],
+        served: Served,
+        priority: Priority,
+        work: Callable[[Ticket], Awaitable[bytes]],
+    ) -> None:
+        ticket = Ticket(served.target.queue, served.pid, priority, 0, served.title, served.uid)
+
+        async def run() -> bytes:
+            try:
+                async with self._queues.slot(ticket):
+                    return await work(ticket)
+            except CompiledError as error:
+                log.info("%s is left to its callers' drivers: %s", served.title, error.message)
+                return b""
+            finally:
+                del self._pending[key]
+
+        self._pending[key] = self.tasks.start(run()), ticket
+
+
+def cubin_of(entry: Entry) -> bytes:
+    return nvidia.cubin_in(next(iter(entry.files.values())))
