@@ -53,18 +53,28 @@ class Decoder:
         self.max_frame = max_frame
         self._types = types
         self._decoder = _frame_decoder(types)
-        self._buffer = bytearray()
+        self._buffer: bytearray | memoryview = bytearray()
 
     @property
     def buffered(self) -> int:
         return len(self._buffer)
 
-    def feed(self, data: bytes) -> None:
-        self._buffer += data
+    def feed(self, data: bytes | bytearray | memoryview) -> None:
+        """`data` must stay as it is until `next` gives None. Whole frames in it are not copied."""
+        if self._buffer:
+            self._keep().extend(data)
+        else:
+            self._buffer = memoryview(data)
+
+    def _keep(self) -> bytearray:
+        if not isinstance(self._buffer, bytearray):
+            self._buffer = bytearray(self._buffer)
+        return self._buffer
 
     def next(self) -> Frame | None:
         """The next frame, or None until it is whole. After a ProtocolError the stream is lost."""
         if len(self._buffer) < _LENGTH.size:
+            self._keep()
             return None
         (length,) = _LENGTH.unpack_from(self._buffer)
         if length > self.max_frame:
@@ -74,6 +84,7 @@ class Decoder:
             )
         end = _LENGTH.size + length
         if len(self._buffer) < end:
+            self._keep()
             return None
         frame = None
         with memoryview(self._buffer) as whole, whole[_LENGTH.size : end] as body:
@@ -81,7 +92,10 @@ class Decoder:
                 frame = Frame(*self._decoder.decode(body))
             except _MALFORMED as error:
                 wrong, problem = bytes(body), str(error)
-        del self._buffer[:end]
+        if isinstance(self._buffer, bytearray):
+            del self._buffer[:end]
+        else:
+            self._buffer = self._buffer[end:]
         return frame or self._diagnose(wrong, problem)
 
     def _diagnose(self, body: bytes, problem: str) -> Frame:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -94,6 +93,8 @@ def error_class(code: str) -> type[CompiledError]:
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     """Word the message for a misspelt name: the nearest valid one, or else all of them."""
+    import difflib
+
     spellings = {each.lower(): each for each in valid}
     nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
     if nearest:

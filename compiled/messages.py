@@ -1,7 +1,6 @@
 """Every message of the protocol. docs/protocol.md says how they follow each other."""
 
-from __future__ import annotations
-
+# No postponed annotations here: msgspec would spend milliseconds of each start evaluating them.
 from typing import Any
 
 import msgspec
@@ -325,7 +324,7 @@ class Failure(Reply, frozen=True):
     log: str = ""
 
     @classmethod
-    def of(cls, error: CompiledError) -> Failure:
+    def of(cls, error: CompiledError) -> "Failure":
         return cls(error.code, encodable(error.message), error.reason, encodable(error.log))
 
     def error(self) -> CompiledError:

@@ -32,6 +32,7 @@ class BuiltProgram(cl.Program):
         self.launches: tuple[Launch, ...] = ()  # if a pin was served
         self.digests: tuple[str, ...] = ()
         self.closed = False  # no file or setting outside `inputs` can outdate it
+        self._binaries: list[bytes] = []
         self._logs: dict[cl.Device, str] = {}
         self._kernels: dict[str, dict[cl.Device, KernelInfo]] = {}
 
@@ -43,7 +44,16 @@ class BuiltProgram(cl.Program):
         source = self.inputs.wanted.source
         if arg == cl.program_info.SOURCE and self.digests and source is not None:
             return source if isinstance(source, str) else source.decode(errors="replace")
+        # Asked for them, PoCL would first compile every kernel.
+        if arg == cl.program_info.BINARIES and self._binaries:
+            return list(self._binaries)
+        if arg == cl.program_info.BINARY_SIZES and self._binaries:
+            return list(map(len, self._binaries))
         return super().get_info(arg)
+
+    @property
+    def binaries(self) -> Any:  # type: ignore[override]
+        return self.get_info(cl.program_info.BINARIES)
 
     @property
     def source(self) -> str:  # type: ignore[override]
@@ -116,6 +126,7 @@ def load(
     program = BuiltProgram(inner, inputs, built[0].origin)
     program.parameters, program.launches = built[0].parameters, built[0].launches
     program.device_parameters = {d: b.parameters for d, b in zip(devices, built, strict=True)}
+    program._binaries = [each.binary for each in built]
     program.digests = tuple(each.digest for each in built)
     program.closed = all(each.closed for each in built)
     logs = (each.log.decode(errors="replace") for each in built)

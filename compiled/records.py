@@ -1,7 +1,6 @@
 """The values that messages carry."""
 
-from __future__ import annotations
-
+# No postponed annotations here: msgspec would spend milliseconds of each start evaluating them.
 import msgspec
 
 

@@ -6,7 +6,6 @@ They need no GPU: a binary depends on an architecture's name and on the compiler
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -115,6 +114,8 @@ def _matching(environment: Environment, prefixes: tuple[bytes, ...]) -> Environm
 
 def tree_digest(folders: Iterable[Path]) -> str:
     """Of the names and contents of all files below `folders`, wherever those lie."""
+    import hashlib
+
     digest = hashlib.sha256()
     for folder in folders:
         for path in sorted(folder.rglob("*")):

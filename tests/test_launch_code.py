@@ -65,6 +65,15 @@ def test_shapes_that_the_driver_chose_are_learned_and_travel(
     assert second.counted("compiles", "launch_compiles") == (0, 0)
 
 
+def test_asking_for_the_binary_compiles_nothing(daemon, c_program):
+    cache = daemon.new_driver_cache()
+    code = "p = {}; assert cl.Program(c, c.devices, p.binaries).build().kernel_names == 'k'"
+    direct, served = "cl.Program(c, kernel(1)).build()", "compiled.get_or_build(c, kernel(1))"
+    for build, variables in (served, {}), (direct, daemon.json("env")):
+        daemon.python("c = first_context(); " + code.format(build), **cache, **variables)
+    assert daemon.counted("hits") == 1 and not [*Path(cache["POCL_CACHE_DIR"]).rglob("*.so")]
+
+
 def test_caller_does_not_wait_for_a_worker_to_start(new_daemon, c_program, tmp_path):
     daemon = new_daemon()
     daemon.client.compile(kernel(7), export=False)

@@ -6,6 +6,7 @@ carries the steps out by blocking, and `AsyncClient` by awaiting.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R", bound=m.Reply)
 GivenDevice: TypeAlias = "str | int | cl.Device | None"
+_last_environment: tuple[object, tuple[bytes, ...]] = None, ()
 
 
 class Ask(NamedTuple):
@@ -61,7 +63,12 @@ def work(function: Callable[[], T]) -> Steps[T]:
 
 
 def environment() -> tuple[bytes, ...]:
-    return settings.variables(backend.all_variables())
+    global _last_environment
+    now = getattr(os.environb, "_data", os.environb)  # comparing the plain dict is far quicker
+    seen, chosen = _last_environment
+    if now != seen:
+        seen, chosen = _last_environment = dict(now), settings.variables(backend.all_variables())
+    return chosen
 
 
 def device_choice(device: GivenDevice) -> DeviceRef | str | None:

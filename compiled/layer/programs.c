@@ -101,27 +101,20 @@ cl_int hook_ReleaseProgram(const Driver *next, cl_program program) {
   return next->ReleaseProgram(program);
 }
 
-/* The specification wants an item for each of the program's devices, in their order, but the hidden
- * program has only those that were built. */
+/* These are the daemon's binaries. Asked for them, PoCL would first compile every kernel. */
 static cl_int binaries_info(const Driver *next, cl_program program, const Program *served, QUERY) {
   size_t total_size;
   cl_device_id *all = program_info(next, program, OCL_PROGRAM_DEVICES, &total_size);
-  uintptr_t *given = value, *items = calloc(served->device_count, sizeof *items);
-  cl_int status = !all || !items ? OCL_OUT_OF_HOST_MEMORY : OCL_SUCCESS;
-  if (!status && value && size < total_size) status = OCL_INVALID_VALUE;
-  if (!status && value) {
-    cl_uint total = (cl_uint)(total_size / sizeof *all), count = served->device_count;
-    for (cl_uint i = 0; name == OCL_PROGRAM_BINARIES && i < count; i++)
-      items[i] = given[device_place(all, total, served->devices[i])];
-    status = next->GetProgramInfo(served->hidden, name, count * sizeof *items, items, NULL);
-    for (cl_uint i = 0; !status && name == OCL_PROGRAM_BINARY_SIZES && i < total; i++) {
-      cl_uint place = device_place(served->devices, count, all[i]);
-      given[i] = place < count ? items[place] : 0;
-    }
+  if (!all) return OCL_OUT_OF_HOST_MEMORY;
+  cl_int status = value && size < total_size ? OCL_INVALID_VALUE : OCL_SUCCESS;
+  for (size_t i = 0; value && !status && i < total_size / sizeof *all; i++) {
+    cl_uint place = device_place(served->devices, served->device_count, all[i]);
+    Slice binary = place < served->device_count ? served->replies[place].message.binary : (Slice){0};
+    if (name == OCL_PROGRAM_BINARY_SIZES) ((size_t *)value)[i] = binary.size;
+    else if (binary.size && ((void **)value)[i]) memcpy(((void **)value)[i], binary.data, binary.size);
   }
   if (!status && size_out) *size_out = total_size;
   free(all);
-  free(items);
   return status;
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import mmap
 import os
 import select
 import socket
@@ -14,7 +15,7 @@ from compiled.errors import CompiledError, UnavailableError
 from compiled.transport.endpoint import SILENCE_SECONDS, Endpoint
 from compiled.transport.session import Call, OnProgress, Session
 
-_RECEIVE = 1 << 18
+_RECEIVE = 1 << 20
 _connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
 
 
@@ -30,8 +31,11 @@ class _Connection:
     def __init__(self, sock: socket.socket) -> None:
         self.session = Session()
         self._socket = sock
+        # Used again and again, since fresh memory costs more in page faults than a hit takes.
+        self._inbox = memoryview(mmap.mmap(-1, _RECEIVE, mmap.MAP_PRIVATE))
         self._poller = select.poll()
-        self._poller.register(sock, select.POLLIN)
+        self._events = select.POLLIN
+        self._poller.register(sock, self._events)
         self.close = weakref.finalize(self, sock.close)
         _connections.add(self)
 
@@ -46,12 +50,15 @@ class _Connection:
                     pass
                 except ConnectionError:
                     session.outgoing.clear()  # its last words may say why it hung up
-            self._poller.modify(sock, select.POLLIN | (select.POLLOUT if session.outgoing else 0))
+            events = select.POLLIN | (select.POLLOUT if session.outgoing else 0)
+            if events != self._events:
+                self._poller.modify(sock, events)
+                self._events = events
             ready = self._poller.poll(SILENCE_SECONDS * 1000)
             if not ready:
                 raise TimeoutError
             if ready[0][1] != select.POLLOUT:
-                data = sock.recv(_RECEIVE)
+                data = self._inbox[: sock.recv_into(self._inbox)]
                 if not data:
                     raise ConnectionResetError
                 session.receive(data)

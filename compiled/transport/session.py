@@ -55,7 +55,7 @@ class Session:
         self._waiting.clear()
         return calls
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, data: bytes | memoryview) -> None:
         """Raises a CompiledError when the connection is of no more use."""
         self._decoder.feed(data)
         while frame := self._decoder.next():

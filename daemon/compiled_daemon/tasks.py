@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Generator
 from typing import Any, TypeVar
 
 from compiled_daemon.logs import log
@@ -39,3 +39,36 @@ class Tasks:
         for task in self._running:
             task.cancel()
         await self.finish()
+
+
+class _Begun(Coroutine[Any, Any, None]):
+    """A coroutine that has run up to its first wait, as a task must find it."""
+
+    def __init__(self, work: Coroutine[Any, Any, None], awaited: object) -> None:
+        self._work = work
+        self._unseen = [awaited]
+
+    def send(self, value: Any, /) -> Any:
+        return self._unseen.pop() if self._unseen else self._work.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        self._unseen.clear()
+        return self._work.throw(*error)
+
+    def close(self) -> None:
+        self._work.close()
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        raise TypeError("only a task can run this")
+
+
+def run_eagerly(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
+    """A task only if `work` has to wait. Until it does, it has no current task, and so no timeouts.
+
+    Python 3.12's eager tasks do the same.
+    """
+    try:
+        awaited = work.send(None)
+    except StopIteration:
+        return None
+    return asyncio.create_task(_Begun(work, awaited))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -122,6 +121,8 @@ def _stand_in(scratch: Path, kernels: Sequence[str], names: Sequence[str]) -> by
 
 def _placeholder(scratch: Path, kernels: Sequence[str]) -> bytes | None:
     """A shared object that has each kernel's symbol, which PoCL looks up. PoCL needs `ld` too."""
+    import subprocess
+
     script, output = cache_dir(scratch) / "symbols.ld", cache_dir(scratch) / "placeholder.so"
     script.write_text("".join(f'"_pocl_kernel_{kernel}_workgroup" = 1;\n' for kernel in kernels))
     # Without one real input, ld writes an object that cannot be loaded.

@@ -6,6 +6,7 @@ import asyncio
 import functools
 import itertools
 import os
+import socket
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
@@ -22,6 +23,7 @@ from compiled.version import __version__
 from compiled_daemon.caller import Caller
 from compiled_daemon.handlers import HANDLERS
 from compiled_daemon.logs import log
+from compiled_daemon.tasks import run_eagerly
 
 if TYPE_CHECKING:
     from compiled_daemon.server.listener import Server
@@ -94,7 +96,9 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
-        self.peer = sockets.peer(transport.get_extra_info("socket"))
+        sock = transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # most binaries in one write
+        self.peer = sockets.peer(sock)
         self._usage = self._server.admit(self)
         if self._usage.connections > (most := self._limits.connections):
             self.close(_over(f"{most} connections", "connections"))
@@ -199,8 +203,11 @@ class Connection(asyncio.Protocol):
             self._refuse(request_id, _over(f"{most} open requests", "open_requests"))
         else:
             exchange = self.open[request_id] = Exchange(self, request_id, message)
-            exchange.task = asyncio.create_task(self._answer(request_id, exchange))
-            self._server.request_opened()
+            # A hit never waits, and is answered here and now.
+            start = run_eagerly if isinstance(message, m.Build) else asyncio.create_task
+            if task := start(self._answer(request_id, exchange)):
+                exchange.task = task
+                self._server.request_opened()
 
     def _greet(self, message: m.Message | ProtocolError) -> None:
         if isinstance(message, ProtocolError):

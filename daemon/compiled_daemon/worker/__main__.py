@@ -30,6 +30,7 @@ def main() -> None:
 
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    confine.yield_to_hits()
     if given.background:
         confine.lower_priority()
     link = socket.socket(fileno=os.dup(0))

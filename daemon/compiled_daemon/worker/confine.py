@@ -20,11 +20,11 @@ _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _USE = _READ | _WRITE_FILE | _TRUNCATE | _IOCTL
 _FILE_RIGHTS = _USE & ~_READ_DIR
 _RIGHTS_BY_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # how many bits each knows; 16 from then on
-# By machine: its audit number, and those of connect and ioprio_set.
+# By machine: its audit number, and those of connect, ioprio_set and sched_setattr.
 _MACHINES = {
-    "x86_64": (0xC000003E, 42, 251),
-    "aarch64": (0xC00000B7, 203, 30),
-    "ppc64le": (0xC0000015, 328, 273),
+    "x86_64": (0xC000003E, 42, 251, 314),
+    "aarch64": (0xC00000B7, 203, 30, 274),
+    "ppc64le": (0xC0000015, 328, 273, 355),
 }
 _IO_URING_SETUP = 425
 
@@ -43,6 +43,14 @@ def _syscall(number: int, *arguments: int | bytes | None) -> int:
 def landlock_version() -> int:
     """0 if this kernel has none."""
     return max(0, _syscall(_CREATE_RULESET, None, 0, 1))
+
+
+def yield_to_hits() -> None:
+    """From Linux 6.12 on, a task with a long time slice gives way to one that wakes up with the
+    usual slice, and keeps its share of the CPU. See sched_setattr(2)."""
+    if (machine := _MACHINES.get(os.uname().machine)) and os.sched_getscheduler(0) == 0:
+        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        _syscall(machine[3], 0, struct.pack("IIQiIQQQ", 48, 0, 0, nice, 0, 50_000_000, 0, 0), 0)
 
 
 def lower_priority() -> None:

@@ -1,0 +1,1 @@
+"""Measures compiled beside its peers. docs/performance.md gives the method."""

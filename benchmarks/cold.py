@@ -1,0 +1,87 @@
+"""Empty caches: the daemon's, the driver's, or both."""
+
+import os
+
+from benchmarks.lab import Row, cpu_seconds, empty, in_turns, settle, timed
+
+
+def prewarm(lab):
+    def ours():
+        daemon = lab.daemon(**lab.home())
+        seconds = timed(daemon.cli, "prewarm", "--clblast")
+        assert daemon.counted("compiles") > 100
+        daemon.stop()
+        return seconds
+
+    def theirs():
+        return lab.alone([lab.program(), "fill"], os.environ | lab.home())
+
+    # The peer takes minutes.
+    samples = in_turns(lab.repeats, ours)[0], in_turns(max(1, lab.repeats // 4), theirs)[0]
+    yield Row("Prewarm all of CLBlast", "CLBlastFillCache", *samples)
+
+
+def herd(lab):
+    daemon, command = lab.daemon(), [lab.program(), "sgemm"]
+    layer, count = lab.layer(daemon), max(8, min(lab.cores, 16))
+
+    def ours():
+        empty(daemon, workers=True)
+        before = cpu_seconds(daemon)
+        seconds, cpu = lab.together(count, command, layer | lab.home())
+        settle(daemon)
+        return seconds, cpu + cpu_seconds(daemon) - before
+
+    served, direct, single = in_turns(
+        min(lab.repeats, 3),
+        ours,
+        lambda: lab.together(count, command, os.environ | lab.home()),
+        lambda: lab.together(1, command, os.environ | lab.home()),
+    )
+    work = f"{count} processes, first SGEMM"
+    yield Row(work, "the driver's cache", [s for s, _ in served], [s for s, _ in direct])
+    yield Row(f"{work}, CPU time", "one process", [c for _, c in served], [c for _, c in single])
+
+
+def miss(lab):
+    daemon = lab.daemon()
+    layer = lab.layer(daemon)
+    for work, arguments in [
+        ("first SGEMM", ["sgemm"]),
+        ("build alone", ["build", lab.gemm, lab.gemm_options]),
+    ]:
+        command = [lab.program(), *arguments]
+
+        def ours(workers, command=command):
+            empty(daemon, workers=workers)
+            return lab.alone(command, layer | lab.home())
+
+        warm, started, direct = in_turns(
+            lab.repeats,
+            lambda: ours(True),
+            lambda: ours(False),
+            lambda command=command: lab.alone(command, os.environ | lab.home()),
+        )
+        yield Row(f"Miss, {work}, a worker idle", "direct", warm, direct)
+        yield Row(f"Miss, {work}, no worker", "direct", started, direct)
+
+
+def container(lab):
+    command = [lab.program(), "sgemm"]
+    configs = {"New container, first SGEMM": ""}
+    configs["The same, fill_driver_caches off"] = "fill_driver_caches = false"
+    if lab.on_nvidia:
+        configs["The same, native binaries"] = "native_binaries = true"
+    measures = []
+    for config in configs.values():
+        daemon = lab.daemon(config)
+        layer = lab.layer(daemon)
+        lab.alone(command, layer | lab.home())
+        settle(daemon)
+        assert daemon.counted("cubins.passed") == ("native" in config)
+        measures.append(lambda layer=layer: lab.alone(command, layer | lab.home()))
+    *served, direct = in_turns(
+        lab.repeats, *measures, lambda: lab.alone(command, os.environ | lab.home())
+    )
+    for work, samples in zip(configs, served, strict=True):
+        yield Row(work, "cold direct", samples, direct)
