@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME...]: each line is a ratio of medians, measured side by side."""
+"""python -m benchmarks [NAME...]: each line is a ratio, measured side by side."""
 
 import argparse
 import compileall

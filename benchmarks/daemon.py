@@ -54,8 +54,8 @@ def round_trip(lab):
             link.sendall(payload)
             assert len(link.recv(SIZE, socket.MSG_WAITALL)) == SIZE
 
-        measures = (lambda c=call: statistics.median(_latencies(c)) for call in (hit, echo))
-        yield Row("Hit round trip, 200 kB", "asyncio echo", *in_turns(2 * lab.repeats, *measures))
+        measures = (lambda c=call: statistics.median(_latencies(c, 300)) for call in (hit, echo))
+        yield Row("Hit round trip, 200 kB", "asyncio echo", *in_turns(6 * lab.repeats, *measures))
 
 
 def busy(lab):

@@ -30,8 +30,15 @@ class Row(NamedTuple):
     theirs: list[float]
     unit: str = "s"
 
+    @property
+    def gain(self):
+        """The median over the rounds. A peer with fewer samples stands in with its median."""
+        paired = len(self.theirs) == len(self.ours)
+        theirs = self.theirs if paired else [statistics.median(self.theirs)] * len(self.ours)
+        return statistics.median(peer / own for peer, own in zip(theirs, self.ours, strict=True))
+
     def __str__(self):
-        ratio = statistics.median(self.theirs) / statistics.median(self.ours)
+        ratio = self.gain
         verdict = f"{ratio:.3g}x less" if ratio >= 1 else f"{1 / ratio:.3g}x as much"
         ours, theirs = self._shown(self.ours), self._shown(self.theirs)
         return f"{self.work}: {ours}; {self.against}: {theirs}; {verdict}"

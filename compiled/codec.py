@@ -36,6 +36,11 @@ def encode(request_id: int, message: Message) -> bytearray:
     return frame
 
 
+def is_cut_short(data: memoryview) -> bool:
+    """Whether the frame that `data` begins with goes on beyond it."""
+    return len(data) < _LENGTH.size + int.from_bytes(data[: _LENGTH.size])
+
+
 @functools.cache
 def _frame_decoder(types: tuple[type[Message], ...]) -> msgspec.msgpack.Decoder[Any]:
     union = functools.reduce(operator.or_, types)

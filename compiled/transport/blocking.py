@@ -10,6 +10,7 @@ import socket
 import weakref
 from collections.abc import Sequence
 
+from compiled import codec
 from compiled import messages as m
 from compiled.errors import CompiledError, UnavailableError
 from compiled.transport.endpoint import SILENCE_SECONDS, Endpoint
@@ -41,7 +42,7 @@ class _Connection:
 
     def run(self) -> None:
         """Exchange bytes until every call has its reply."""
-        session, sock = self.session, self._socket
+        session, sock, held = self.session, self._socket, 0
         while session.busy:
             if session.outgoing:
                 try:
@@ -58,10 +59,13 @@ class _Connection:
             if not ready:
                 raise TimeoutError
             if ready[0][1] != select.POLLOUT:
-                data = self._inbox[: sock.recv_into(self._inbox)]
-                if not data:
+                if not (count := sock.recv_into(self._inbox[held:])):
                     raise ConnectionResetError
-                session.receive(data)
+                held += count
+                data = self._inbox[:held]
+                if held == _RECEIVE or not (session.between_frames and codec.is_cut_short(data)):
+                    held = 0
+                    session.receive(data)
 
 
 class Pool:

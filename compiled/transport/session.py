@@ -35,6 +35,10 @@ class Session:
     def busy(self) -> bool:
         return bool(self._open)
 
+    @property
+    def between_frames(self) -> bool:
+        return not self._decoder.buffered
+
     def start(self, call: Call) -> int:
         request_id = next(self._ids)
         self._waiting.append((request_id, call))

@@ -15,7 +15,7 @@ from compiled.errors import CompileError, UnservableError
 from compiled.records import Device, KernelInfo
 
 _REJECTED = (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.INVALID_BUILD_OPTIONS)
-_contexts: dict[str, cl.Context] = {}
+_contexts: dict[object, cl.Context] = {}
 
 
 def read_log(program: _Program, device: cl.Device) -> bytes:
@@ -54,7 +54,7 @@ def load(
 
 def context_for(wanted: Device) -> cl.Context:
     """One context serves all twins, since each takes hundreds of MB on a GPU."""
-    key = wanted.kind or repr(wanted)
+    key = wanted.library, wanted.name, wanted.traits
     if key not in _contexts:
         _contexts[key] = cl.Context([identity.handle(wanted)])
     return _contexts[key]

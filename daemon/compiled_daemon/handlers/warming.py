@@ -20,6 +20,9 @@ from compiled_daemon.logs import log
 
 
 async def on_request(core: Core, caller: Caller, request: m.Prewarm) -> m.Prewarmed:
+    if request.clblast and caller.trusted and not core.binaries.disk_entries:
+        opencl = backends.get("opencl")
+        core.background.start(core.inventory.start_workers(opencl, request.environment))
     items = await _items(core, caller, request)
     return m.Prewarmed(await prewarm.run(core, caller, items, Priority.PREWARM))
 

@@ -225,6 +225,13 @@ class Inventory:
 
         return [view for found in await asyncio.gather(*map(look, every)) for view in found]
 
+    async def start_workers(self, backend: Backend, environment: Environment) -> None:
+        """Ahead of many builds, while their devices and sources are still being found."""
+        profile = Profile(backend.name, backend.relevant(environment), generation=self._generation)
+        calls = (self._pool.call(profile, Probe(True)) for _ in range(self._pool.budget - 1))
+        if len(self._pool) < 2:
+            await asyncio.gather(*calls, return_exceptions=True)
+
     async def refresh(self) -> None:
         """Notice a changed driver without waiting for a request."""
         for (name, environment), task in list(self._views.items()):

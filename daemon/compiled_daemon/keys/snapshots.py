@@ -55,10 +55,10 @@ class Snapshots:
         names: tuple[bytes, ...] = (),
     ) -> Snapshot:
         """Files are read anew each time. Only the work on unchanged bytes is saved."""
-        large = len(source) > _LARGE
-        digest = await asyncio.to_thread(_sha256, source) if large else _sha256(source)
+        # A dictionary hashes and compares bytes several times faster than SHA-256 reads them.
+        digest = await asyncio.to_thread(_sha256, source) if len(source) > _LARGE else None
         given = digest_of(search.given) if search.given else ""
-        key = caller.uid, backend, digest, options, given, search.working_folder, names
+        key = caller.uid, backend, digest or source, options, given, search.working_folder, names
         known: dict[bytes, File | None] = {}
         if last := self._last.get(key):
             if not last.read:

@@ -14,7 +14,7 @@ from compiled import codec
 from compiled import messages as m
 from compiled_daemon.worker import confine
 from compiled_daemon.worker.compiler import Compiler
-from compiled_daemon.worker.jobs import TO_WORKER
+from compiled_daemon.worker.jobs import TO_WORKER, Probe
 
 _PR_SET_PDEATHSIG = 1
 
@@ -46,6 +46,8 @@ def main() -> None:
                 confine.confine(given.scratch, device.files, given.hide)
                 given.hide = None
             link.sendall(codec.encode(frame.id, compiler.answer(frame.message)))
+            if frame.message == Probe(warm_up=True):
+                compiler.warm_up()
     os._exit(0)  # some drivers hang or crash in their exit handlers
 
 

@@ -56,6 +56,13 @@ class Compiler:
             text = f"the worker failed: {type(error).__name__}: {error}"
             return m.Failure.of(UnservableError(text, reason="worker-error"))
 
+    def warm_up(self) -> None:
+        """A first build also makes a context, and loads the compiler's libraries."""
+        with contextlib.suppress(CompiledError):
+            devices = self._backend.devices()
+            if len({each.name for each in devices}) == 1:
+                self.answer(Compile(Job(self._backend.name, b""), devices[0]))
+
     def _with_binary(self, order: MakeLaunchCode | CompareBinaries) -> m.Message:
         from compiled.backends.opencl import loaded
 

@@ -30,7 +30,7 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Probe(m.Message, frozen=True):
-    pass
+    warm_up: bool = False  # after the answer, get ready for builds
 
 
 class Compile(m.Message, frozen=True):
