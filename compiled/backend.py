@@ -57,6 +57,7 @@ class Backend(ABC):
     """How the names of the variables that this back end's drivers read begin."""
     by_architecture: ClassVar = False
     """Whether it builds for an architecture's name, with or without such a device."""
+    shares_process: ClassVar = True  # with other compilers
     reads_bom: ClassVar = True
     example: ClassVar[str] = ""  # of an architecture
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -12,7 +14,7 @@ import msgspec
 
 from compiled import backend, config, files, routines, selectors
 from compiled import messages as m
-from compiled.errors import RequestError, unknown
+from compiled.errors import CompiledError, CompilerCrashError, RequestError, unknown
 from compiled.records import DeviceRef
 from compiled.scan import BOM
 
@@ -60,6 +62,32 @@ def header_folders(headers: Mapping[bytes, bytes]) -> Iterator[tuple[bytes, ...]
 
 def build(request: m.Build) -> m.Built:
     request = resolve(request)
+    return (_here if backend.get(request.backend).shares_process else _in_a_child)(request)
+
+
+def _in_a_child(request: m.Build) -> m.Built:
+    command = [sys.executable, "-P", "-m", __name__]
+    child = subprocess.run(command, input=msgspec.msgpack.encode(request), capture_output=True)
+    if child.returncode:
+        log = child.stderr[-4096:].decode(errors="replace")
+        raise CompilerCrashError(f"the compiler crashed (status {child.returncode})", log=log)
+    reply: m.Built | m.Failure = msgspec.msgpack.decode(child.stdout, type=m.Built | m.Failure)
+    if isinstance(reply, m.Failure):
+        raise reply.error()
+    return reply
+
+
+def _child() -> None:
+    with open(os.dup(1), "wb") as output:
+        os.dup2(2, 1)  # for what the compiler prints
+        try:
+            reply: m.Reply = _here(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=m.Build))
+        except CompiledError as error:
+            reply = m.Failure.of(error)
+        output.write(msgspec.msgpack.encode(reply))
+
+
+def _here(request: m.Build) -> m.Built:
     assert request.source is not None
     compiler = backend.get(request.backend)
     devices = [
@@ -94,3 +122,7 @@ def build(request: m.Build) -> m.Built:
         lowered=product.lowered,
         backend=compiler.name,
     )
+
+
+if __name__ == "__main__":
+    _child()

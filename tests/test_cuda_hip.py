@@ -126,7 +126,8 @@ def test_architecture_among_the_options_is_the_same_build(daemon, rtc):
     assert rtc.build(daemon.client, PLAIN, options, arch=None).origin == "memory"
 
 
-def test_builds_locally_without_a_daemon(rtc):
+def test_builds_locally_beside_opencl_without_a_daemon(rtc, context):
+    compiled.get_or_build(context, kernel(1))
     made = rtc.build(compiled.Client(), TEMPLATE, "-DVALUE=1", name_expressions=["fill<int>"])
     assert (made.passed_through, made.lowered_names["fill<int>"]) == ("no-daemon", "_Z4fillIiEvPT_")
 

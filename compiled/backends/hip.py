@@ -29,6 +29,7 @@ class Hip(rtc.RuntimeCompiler):
     name = "hip"
     platform = "HIP RTC"
     vendor = "Advanced Micro Devices, Inc."
+    shares_process = False  # its clang and an OpenCL driver's mix up their symbols, and crash
     example = "gfx90a"
     architecture_options = (b"--offload-arch", b"--gpu-architecture", b"--amdgpu-target")
     supported = (

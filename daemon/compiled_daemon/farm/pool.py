@@ -105,9 +105,15 @@ class Pool:
 
     def _new(self, profile: Profile) -> Worker:
         # The daemon has one environment, and cannot load a driver a second time.
-        own = backends.get(profile.backend).relevant(self.environment)
+        backend = backends.get(profile.backend)
+        own = backend.relevant(self.environment)
         same = (profile.environment, profile.generation, profile.guest) == (own, 0, None)
-        if self.config.isolation == "thread" and same and not self._closed:
+        if (
+            self.config.isolation == "thread"
+            and same
+            and backend.shares_process
+            and not self._closed
+        ):
             return ThreadWorker(profile, self._scratch)
         return self._spawn(profile)
 
