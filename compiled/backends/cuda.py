@@ -68,6 +68,7 @@ class Cuda(rtc.RuntimeCompiler):
     def prepare(self, scratch: Path, library: bytes) -> None:
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # newer versions of NVRTC keep a cache there too
 
+    @functools.cache  # noqa: B019 (there is one instance)
     def architectures(self) -> list[Device]:
         from compiled import libraries
 

@@ -78,6 +78,7 @@ class Hip(rtc.RuntimeCompiler):
     def prepare(self, scratch: Path, library: bytes) -> None:
         os.environ["AMD_COMGR_CACHE"] = "0"
 
+    @functools.cache  # noqa: B019 (there is one instance)
     def architectures(self) -> list[Device]:
         from ctypes import CDLL, byref, c_char_p, c_size_t
 
