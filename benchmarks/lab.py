@@ -46,7 +46,9 @@ class Row(NamedTuple):
     def _shown(self, samples):
         middle = statistics.median(samples)
         scale, unit = (1000, "ms") if self.unit == "s" and middle < 1 else (1, self.unit)
-        low, middle, high = (f"{each * scale:.3g}" for each in (min(samples), middle, max(samples)))
+        low, middle, high = (
+            f"{float(f'{each * scale:.3g}'):g}" for each in (min(samples), middle, max(samples))
+        )
         return f"{middle} {unit} ({low} to {high})"
 
 

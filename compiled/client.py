@@ -118,6 +118,8 @@ class Client(BaseClient):
     pin = _method(database.pin)
     unpin = _method(database.unpin)
     pins = _method(database.pins)
+    publish_tuning = _method(database.publish_tuning)
+    pull_tuning = _method(database.pull_tuning)
     tune = _method(tuner.tune)
     kernel_cache = _method(kernels.kernel_cache)
     add_kernel = _method(kernels.add_kernel)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tomllib
 import typing
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -55,6 +56,29 @@ class Metrics(Table, frozen=True):
     address: str = "127.0.0.1"
 
 
+class Secured(Table, frozen=True, kw_only=True):
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+
+
+class Remote(Secured, frozen=True):
+    url: str | None = None
+    secret_file: str | None = None
+    password_file: str | None = None
+    read_only: bool = False
+    prefix: str = "compiled"
+    expiry: Seconds = Seconds(30 * 86400)
+    timeout: Seconds = Seconds(1)
+    lease: Seconds = Seconds(5)
+    wait: Seconds = Seconds(120)
+
+
+class Dask(Secured, frozen=True):
+    scheduler: str | None = None
+    timeout: Seconds = Seconds(3)
+
+
 class RoutineTable(Table, frozen=True):
     name: Annotated[str, msgspec.Meta(min_length=1)]
     sources: Annotated[list[str], msgspec.Meta(min_length=1)]
@@ -96,6 +120,8 @@ class Document(Table, frozen=True):
     cache: Cache = Cache()
     limits: Limits = Limits()
     metrics: Metrics = Metrics()
+    remote: Remote = Remote()
+    dask: Dask = Dask()
     routine: list[RoutineTable] = []
     tuning: list[TuningTable] = []
 
@@ -166,8 +192,37 @@ def _resolve(document: Document, file: Path) -> Config:
         routines = {each.name: each for each in catalogue()} | routines
     lower = (str(file.parent / os.path.expanduser(each)) for each in document.cache.read_only)
     values["cache"] = msgspec.structs.replace(document.cache, read_only=tuple(lower))
+    _check_fleet(document.remote, document.dask)
+    for name in "remote", "dask":
+        fields = msgspec.structs.asdict(values[name]).items()
+        paths = {
+            k: str(file.parent / os.path.expanduser(v)) for k, v in fields if v and "_file" in k
+        }
+        values[name] = msgspec.structs.replace(values[name], **paths)
     entries = tuple(_tuning(table, routines) for table in document.tuning)
     return Config(**values, path=file, routines=tuple(routines.values()), tuning_entries=entries)
+
+
+def _check_fleet(remote: Remote, dask: Dask) -> None:
+    """No message quotes the url, which can hold a password."""
+    if min(remote.timeout, remote.lease, dask.timeout) <= 0:
+        raise ConfigError("a `timeout` or `lease` must be longer than 0")
+    if dask.ca_file and not (dask.scheduler or "tls://").startswith("tls://"):
+        raise ConfigError("`dask.ca_file` needs a scheduler whose address begins with tls://")
+    if remote.url is None:
+        return
+    try:
+        url = urllib.parse.urlsplit(remote.url)
+        _ = url.port
+    except ValueError:
+        url = None
+    if not url or url.scheme not in ("redis", "rediss", "unix") or "@" in "".join(url[2:]):
+        raise ConfigError(
+            "`remote.url` must be like redis://host:6379/0, rediss://... or unix:///path, "
+            "with any special characters of a password percent-encoded"
+        )
+    if url.scheme != "rediss" and (remote.ca_file or remote.cert_file or remote.key_file):
+        raise ConfigError("TLS files under [remote] need a `url` that begins with rediss://")
 
 
 def _tuning(table: TuningTable, routines: Mapping[str, Routine]) -> TuningEntry:

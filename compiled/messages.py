@@ -195,6 +195,12 @@ class Import(Request, frozen=True):
     path: bytes
 
 
+class ShareTuning(Request, frozen=True):
+    """Publish tuning results to the shared tier, or pull them."""
+
+    pull: bool = False
+
+
 class Why(Request, frozen=True):
     limit: int = 10
 

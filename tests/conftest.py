@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import shutil
@@ -96,3 +97,10 @@ def c_program(tmp_path_factory):
         return target
 
     return compile_
+
+
+@pytest.fixture
+def keep():
+    """Closes a server when the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda server: stack.enter_context(contextlib.closing(server))

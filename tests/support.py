@@ -114,3 +114,11 @@ def become(account):
     os.setgroups([pwd.getpwnam("nobody").pw_gid])
     os.setgid(user.pw_gid)
     os.setuid(user.pw_uid)
+
+
+def many_routines(folder, count, doublings=0):
+    """A config of one routine with `count` variants. Variant n writes n."""
+    write(folder / "many.cl", slow("N", doublings))
+    variants = [f"-DN={n}" for n in range(count)]
+    text = f'[[routine]]\nname = "many"\nsources = ["many.cl"]\nvariants = {variants}'
+    return write(folder / "many.toml", text)

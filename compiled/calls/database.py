@@ -17,7 +17,15 @@ from compiled.calls import GivenDevice, Steps
 from compiled.calls.artifacts import Policy, build_request
 from compiled.errors import RequestError
 from compiled.options import GivenOptions, split
-from compiled.records import Launch, Measurement, PinEntry, Shapes, Tuning, TuningEntry
+from compiled.records import (
+    BundleSummary,
+    Launch,
+    Measurement,
+    PinEntry,
+    Shapes,
+    Tuning,
+    TuningEntry,
+)
 
 R = TypeVar("R", bound=m.Reply)
 
@@ -169,3 +177,13 @@ def unpin(
     _: Policy, routine: str, shapes: Shapes | None = None, *, device: GivenDevice = None
 ) -> Steps[int]:
     return len((yield from _ask(m.GetPins(routine, shapes, remove=True), device, m.Pins)).pins)
+
+
+def publish_tuning(_: Policy) -> Steps[BundleSummary]:
+    """Give tuned and imported parameters, and runtimes, to the shared tier."""
+    return (yield from calls.ask(m.ShareTuning(), m.Bundled)).summary
+
+
+def pull_tuning(_: Policy) -> Steps[BundleSummary]:
+    """Merge in what other nodes have published."""
+    return (yield from calls.ask(m.ShareTuning(pull=True), m.Bundled)).summary

@@ -1,9 +1,10 @@
-"""export and import."""
+"""export and import, db publish and db pull."""
 
 from __future__ import annotations
 
 import click
 
+from compiled.cli.database import db
 from compiled.cli.output import json_option, print_json
 from compiled.client import Client
 from compiled.records import BundleSummary
@@ -16,10 +17,9 @@ def _report(verb: str, summary: BundleSummary, as_json: bool) -> None:
     if as_json:
         print_json(summary)
     else:
-        click.echo(
-            f"{verb} {summary.binaries} binaries, {summary.tuning} tuning entries, "
-            f"{summary.runtimes} runtimes, {summary.pins} pins and {summary.recipes} recipes"
-        )
+        kinds = "binaries", "tuning", "runtimes", "pins", "recipes"
+        counts = (f"{getattr(summary, k)} {k}" for k in kinds if getattr(summary, k))
+        click.echo(f"{verb} {', '.join(counts).replace('tuning', 'tuning entries') or 'nothing'}")
 
 
 @click.command()
@@ -40,6 +40,22 @@ def import_(file: str, as_json: bool) -> None:
     """Merge a bundle in. It holds executable code, so trust its source."""
     with Client() as client:
         _report("imported", client.import_bundle(file), as_json)
+
+
+@db.command()
+@json_option
+def publish(as_json: bool) -> None:
+    """Give tuning results to the shared tier."""
+    with Client() as client:
+        _report("published", client.publish_tuning(), as_json)
+
+
+@db.command()
+@json_option
+def pull(as_json: bool) -> None:
+    """Merge in the tuning results that other nodes published."""
+    with Client() as client:
+        _report("pulled", client.pull_tuning(), as_json)
 
 
 COMMANDS = export, import_

@@ -76,6 +76,11 @@ def _daemon(client: Client) -> Iterator[Finding]:
         yield Finding("store", "problem", detail, cure)
     if not stats["problems"]:
         yield Finding("store", "ok", f"{stats['cache']}, {stats['entries']} entries")
+    for name, status in stats["fleet"].items():
+        if status.startswith("ok"):
+            yield Finding(name, "ok", status)
+        else:
+            yield Finding(name, "problem", status, f"check [{name}] in the config, and its server")
     if not stats["confined"]:
         cure = "before other users share this daemon: a kernel with Landlock, and `confine = true`"
         yield Finding("workers", "warning", "workers are not confined", cure)

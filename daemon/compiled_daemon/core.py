@@ -27,6 +27,7 @@ from compiled_daemon.farm import budget
 from compiled_daemon.farm.builder import Builder
 from compiled_daemon.farm.finishing import Finishing
 from compiled_daemon.farm.pool import Pool
+from compiled_daemon.fleet.tier import open_tier
 from compiled_daemon.folders import Folders
 from compiled_daemon.keys.inventory import Inventory
 from compiled_daemon.keys.probes import Probes
@@ -63,8 +64,10 @@ class Core:
         )
         self.passes: deque[tuple[int, Miss]] = deque(maxlen=200)  # the latest, by user
         self.programs = Programs(config.cache.programs)
-        self.builder = Builder(self.binaries, self.pool, self.counters, self.recipes)
-        self.finishing = Finishing(self.binaries, self.pool, self.builder.queues, self.counters)
+        self.tier, self.tier_off = open_tier(config.remote, self.counters)
+        self.builder = Builder(self.binaries, self.pool, self.counters, self.recipes, self.tier)
+        queues = self.builder.queues
+        self.finishing = Finishing(self.binaries, self.pool, queues, self.counters, self.tier)
         self.routines = _by_name(config)
         self.refused: LRUCache[tuple[int, str], bool] = LRUCache(4096)  # by a guest's driver
         self.lent_routines: LRUCache[tuple[int, str], Routine] = LRUCache(8192)  # by user
@@ -122,6 +125,9 @@ class Core:
         await self.finishing.tasks.cancel()
         self.pool.close()
         await self.builder.flights.cancel()
+        for part in self.builder.overflow, self.tier:
+            if part:
+                await part.close()
         await self.binaries.close()
         await self.recipes.close()
         self.database.close()

@@ -25,6 +25,12 @@ class Counters:
     evictions: int = 0
     crashes: int = 0
     workers_started: int = 0
+    remote_stores: int = 0
+    remote_waits: int = 0
+    remote_rejected: int = 0
+    remote_errors: int = 0
+    dask_compiles: int = 0
+    dask_errors: int = 0
     seconds_saved: float = 0.0
     seconds_compiling: float = 0.0
     hits_by_origin: Counter[str] = field(default_factory=Counter)

@@ -141,14 +141,8 @@ class Binaries:
     async def adopt_launch_code(self, other: Entry) -> None:
         """From another build of an entry that is here."""
         held, _ = await self.get(other.meta.digest)
-        folder = held.meta.launch_folder if held else ""
-        if (
-            held
-            and folder
-            and folder == other.meta.launch_folder
-            and other.files.keys() - held.files
-        ):
-            await self.amend(other.meta.digest, lambda now: now.with_files(other.files))
+        if held and held.with_launch_code_of(other):
+            await self.amend(other.meta.digest, lambda now: now.with_launch_code_of(other) or now)
 
     async def _rewrite(self, entry: Entry) -> None:
         async with self._writing:  # in order, and never after a removal
@@ -211,8 +205,8 @@ class Binaries:
             self._refusals[digest] = self._refusals.get(digest, 0) + 1
             await self.remove([digest], "refused")
 
-    def refused_twice(self, digest: str) -> bool:
-        return self._refusals.get(digest, 0) >= 2
+    def refusals(self, digest: str) -> int:
+        return self._refusals.get(digest, 0)
 
     def why_absent(self, digest: str) -> str:
         return self._gone.pop(digest, "new")

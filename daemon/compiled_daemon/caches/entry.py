@@ -70,6 +70,11 @@ class Entry(NamedTuple):
     def with_labels(self, labels: tuple[Label, ...]) -> Entry:
         return self.with_meta(labels=labels)
 
+    def with_launch_code_of(self, other: Entry) -> Entry | None:
+        """None if that other build of the same program adds nothing."""
+        same = self.meta.launch_folder and self.meta.launch_folder == other.meta.launch_folder
+        return self.with_files(other.files) if same and other.files.keys() - self.files else None
+
     def with_files(self, added: Mapping[str, bytes]) -> Entry:
         files = {**self.files, **added}
         sizes = {path: len(content) for path, content in files.items()}

@@ -18,8 +18,9 @@ from compiled_daemon.caches.entry import Entry
 from compiled_daemon.counters import Counters
 from compiled_daemon.farm.pool import Pool
 from compiled_daemon.farm.queues import Priority, Queues, Ticket
-from compiled_daemon.keys.inventory import Target
+from compiled_daemon.fleet.tier import Tier
 from compiled_daemon.keys.order import Order
+from compiled_daemon.keys.view import Target
 from compiled_daemon.logs import log
 from compiled_daemon.tasks import Tasks
 from compiled_daemon.worker.jobs import CompareBinaries, MakeLaunchCode
@@ -43,7 +44,10 @@ class Served(NamedTuple):
 
 
 class Finishing:
-    def __init__(self, binaries: Binaries, pool: Pool, queues: Queues, counters: Counters) -> None:
+    def __init__(
+        self, binaries: Binaries, pool: Pool, queues: Queues, counters: Counters, tier: Tier | None
+    ) -> None:
+        self._tier = tier
         self.tasks = Tasks()
         self.served: LRUCache[tuple[int, str], Served] = LRUCache(8192)  # by user and digest
         self._binaries = binaries
@@ -85,6 +89,10 @@ class Finishing:
 
     async def _make(self, served: Served, entry: Entry, path: str, ticket: Ticket) -> bytes:
         target, digest = served.target, entry.meta.digest
+        theirs = await self._tier.fetch(digest) if self._tier else None
+        if theirs and path in theirs.files:
+            await self._binaries.adopt_launch_code(theirs)
+            return theirs.files[path]
         profile = target.worker_for(served.uid, ticket.priority is Priority.BACKGROUND)
         message = MakeLaunchCode(target.device, entry.binary, served.flags, path)
         self._failed[digest, path] = True
@@ -94,7 +102,9 @@ class Finishing:
         if not code or not target.view.current() or self._pool.disk_full():
             return b""
         self._counters.launch_compiles += 1
-        await self._binaries.amend(digest, lambda now: now.with_files({path: code}))
+        amended = await self._binaries.amend(digest, lambda now: now.with_files({path: code}))
+        if amended and self._tier:
+            self._tier.add_launch_code(amended)
         self._failed.pop((digest, path), None)
         return code
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from compiled import backend as backends
 from compiled import messages as m
 from compiled import settings
-from compiled.config import Config
+from compiled.config import Config, Limits
 from compiled.errors import CompilerCrashError, ProtocolError, UnservableError
 from compiled_daemon.counters import Counters
 from compiled_daemon.farm.workers import ProcessWorker, Profile, ThreadWorker, Worker
@@ -39,15 +39,17 @@ class Pool:
     def __len__(self) -> int:
         return len(self._busy) + len(self._idle)
 
-    async def call(self, profile: Profile, message: m.Message) -> m.Message:
+    async def call(
+        self, profile: Profile, message: m.Message, limits: Limits | None = None
+    ) -> m.Message:
         """The worker's answer. Raises its error, or says that it crashed or was stopped."""
         try:
-            answer = await self._attempt(profile, self._take(profile), message)
+            answer = await self._attempt(profile, self._take(profile), message, limits)
         except CompilerCrashError as error:
             # An earlier build, or a kill from outside, may be to blame. A new worker tells.
             self._counters.crashes += 1
             log.warning("%s; trying again in a new worker", error.message)
-            answer = await self._attempt(profile, self._new(profile), message)
+            answer = await self._attempt(profile, self._new(profile), message, limits)
         if isinstance(answer, m.Failure):
             raise answer.error()
         return answer
@@ -64,8 +66,10 @@ class Pool:
     def has_idle(self, profile: Profile) -> bool:
         return any(its == profile for its, _ in self._idle.values())
 
-    async def _attempt(self, profile: Profile, worker: Worker, message: m.Message) -> m.Message:
-        loop, limits = asyncio.get_running_loop(), self.config.limits
+    async def _attempt(
+        self, profile: Profile, worker: Worker, message: m.Message, limits: Limits | None = None
+    ) -> m.Message:
+        loop, limits = asyncio.get_running_loop(), limits or self.config.limits
         self._busy.add(worker)
         call = self._threads.submit(worker.call, message, limits)
         try:
@@ -129,8 +133,10 @@ class Pool:
             return []
         credentials = os.environ.get("CREDENTIALS_DIRECTORY")
         private = self._folders.cache, self._folders.state, self.config.path, credentials
+        remote, dask = self.config.remote, self.config.dask
+        secrets = remote.secret_file, remote.password_file, remote.key_file, dask.key_file
         lower = *self.config.cache.read_only, *settings.read_only_dirs()
-        return [Path(each) for each in (*private, *lower) if each]
+        return [Path(each) for each in (*private, *secrets, *lower) if each]
 
     def _retire(self, worker: Worker) -> None:
         self._idle.pop(worker)[1].cancel()

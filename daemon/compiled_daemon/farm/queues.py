@@ -30,6 +30,7 @@ class Ticket:
     title: str = ""
     uid: int = 0
     started: float | None = None
+    away: str = ""  # the other machine that builds it
     turn: asyncio.Future[None] | None = field(default=None, repr=False)
 
     @property
@@ -41,6 +42,7 @@ class Queues:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.running: set[Ticket] = set()
+        self.away: set[Ticket] = set()
         self.queued: set[Ticket] = set()
         # Heaps. A ticket that left or was promoted stays in its old lane, and is skipped there.
         self._lanes: dict[tuple[Priority, str, int], list[tuple[float, int, Ticket]]] = {}
@@ -60,15 +62,28 @@ class Queues:
             await ticket.turn
             yield
         finally:
-            self.queued.discard(ticket)
-            self.running.discard(ticket)
-            self.dispatch()
+            self.leave(ticket)
+
+    def leave(self, ticket: Ticket) -> None:
+        for tickets in self.queued, self.running, self.away:
+            tickets.discard(ticket)
+        self.dispatch()
 
     def promote(self, ticket: Ticket, priority: Priority, client: int) -> None:
         if priority < ticket.priority and ticket.started is None:
             ticket.priority, ticket.client = priority, client
             if ticket in self.queued:
                 self._push(ticket)
+
+    def divert(self, ticket: Ticket, away: str) -> bool:
+        """Give a queued ticket its turn outside the budget."""
+        if ticket.turn is None or ticket.turn.done():
+            return False
+        self.queued.discard(ticket)
+        self.away.add(ticket)
+        ticket.away, ticket.started = away, time.monotonic()
+        ticket.turn.set_result(None)
+        return True
 
     async def hold(self, client: int, seconds: float) -> None:
         """Start only builds that a client waits for, and return when none runs."""

@@ -34,8 +34,8 @@ from compiled_daemon.database.pins import Pin
 from compiled_daemon.database.recipes import Recipe
 from compiled_daemon.database.runtimes import as_json
 from compiled_daemon.handlers.caches import Filter, bind
-from compiled_daemon.keys.inventory import digest_of
 from compiled_daemon.keys.snapshots import check_plain
+from compiled_daemon.keys.view import digest_of
 from compiled_daemon.worker.jobs import Job
 
 _PIECE = 1 << 20

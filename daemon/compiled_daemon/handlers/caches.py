@@ -17,7 +17,7 @@ from compiled_daemon.caches import programs
 from compiled_daemon.caches.entry import Label, Meta
 from compiled_daemon.caller import Caller
 from compiled_daemon.core import Core
-from compiled_daemon.keys.inventory import Target
+from compiled_daemon.keys.view import Target
 
 _CACHES = ("binary", "program")
 

@@ -15,8 +15,8 @@ from compiled_daemon.core import Core
 from compiled_daemon.handlers import prewarm
 from compiled_daemon.handlers.planning import plan_source
 from compiled_daemon.handlers.prewarm import Item
-from compiled_daemon.keys.inventory import Target
 from compiled_daemon.keys.order import Order
+from compiled_daemon.keys.view import Target
 from compiled_daemon.worker.jobs import ClblastPrograms, LearnClblast
 
 

@@ -19,8 +19,8 @@ from compiled_daemon.caches.entry import Label
 from compiled_daemon.caller import Caller
 from compiled_daemon.core import Core
 from compiled_daemon.keys.headers import Search
-from compiled_daemon.keys.inventory import Target
 from compiled_daemon.keys.order import Naming, Order, binary_digest
+from compiled_daemon.keys.view import Target
 
 _MAX_NAME = 1024
 

@@ -22,8 +22,8 @@ from compiled_daemon.core import Core
 from compiled_daemon.farm.queues import Priority
 from compiled_daemon.handlers.build import carry_out, counted
 from compiled_daemon.handlers.planning import plan_routine
-from compiled_daemon.keys.inventory import View
 from compiled_daemon.keys.order import Order
+from compiled_daemon.keys.view import View
 from compiled_daemon.logs import log
 
 _AT_ONCE = 128  # builds in the queues, which bounds memory and open files
@@ -167,6 +167,8 @@ async def _warm(
             entry, origin = await carry_out(core, plan, priority, cost=cost)
         if not (core.binaries.on_disk(plan.digest) or await core.binaries.store(entry)):
             raise UnservableError("built, but not stored: the disk or `max_size` has no room")
+        if core.tier and origin in ("memory", "disk"):
+            await core.tier.offer(entry)
         if check := core.finishing.check_cubin(plan, entry, priority):
             await asyncio.shield(check)
     except CompiledError as error:

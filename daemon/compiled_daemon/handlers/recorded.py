@@ -17,8 +17,8 @@ from compiled_daemon.core import Core
 from compiled_daemon.database.recipes import Details, Recipe
 from compiled_daemon.handlers import prewarm
 from compiled_daemon.handlers.prewarm import Item
-from compiled_daemon.keys.inventory import Target, View
 from compiled_daemon.keys.order import Naming, Order, binary_digest
+from compiled_daemon.keys.view import Target, View
 from compiled_daemon.logs import log
 
 _LOOK_SECONDS = 5
@@ -54,9 +54,7 @@ async def _targets(
     targets = {}
     arch = details.architecture if backend.by_architecture else None
     for device in [view.for_architecture(arch)] if arch else _heirs(view.devices, details):
-        kept = set(view.profile.environment) - set(view.target(device).steering)
-        steered = await core.inventory.view(backend, (*kept, *details.steering), caller)
-        if target := steered.choose(device.id, arch):
+        if target := await core.inventory.steered(view, device, details.steering, caller):
             targets[device.kind] = target
     return list(targets.values())
 

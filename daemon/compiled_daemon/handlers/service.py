@@ -23,15 +23,20 @@ async def stats(core: Core, caller: Caller, request: m.GetStats) -> m.Stats:
             "program": ticket.title
             if caller.trusted or ticket.uid == caller.uid
             else "(another user's)",
-            "device": ticket.device,
+            "device": ticket.away or ticket.device,
             "priority": ticket.priority.name.lower(),
             "seconds": round(now - (ticket.started or now), 1),
         }
-        for ticket in sorted(queues.running, key=lambda each: each.started or now)
+        for ticket in sorted(queues.running | queues.away, key=lambda each: each.started or now)
     ]
+    fleet = {
+        "remote": core.tier.status if core.tier else core.tier_off,
+        "dask": core.builder.overflow.status if core.builder.overflow else "",
+    }
     about = {
         "queues": dict(Counter(ticket.device for ticket in queues.queued)),
         "builds": builds,
+        "fleet": {name: encodable(status) for name, status in fleet.items() if status},
         "pid": os.getpid(),
         "version": __version__,
         "cache": encodable(str(core.folders.cache)),

@@ -20,6 +20,7 @@ _GONE = {
     "evicted": "it was built before, and evicted; a higher `max_size` would keep it",
     "removed": "it was built before, and removed by `clear`",
     "damaged": "it was built before, but its entry was damaged",
+    "unauthentic": "the shared tier's entry is altered, or sealed with another secret",
     "refused": "it was built before, but the driver refused the binary",
 }
 

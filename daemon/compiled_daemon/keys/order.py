@@ -10,7 +10,7 @@ from typing import NamedTuple
 from compiled import backend as backends
 from compiled.routines import Part
 from compiled_daemon.caches.entry import Label
-from compiled_daemon.keys.inventory import Target, digest_of
+from compiled_daemon.keys.view import Target, digest_of
 from compiled_daemon.worker.jobs import Job
 
 

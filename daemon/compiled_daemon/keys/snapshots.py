@@ -21,7 +21,7 @@ from compiled.scan import scan
 from compiled_daemon.caller import Caller
 from compiled_daemon.keys import headers, mirror
 from compiled_daemon.keys.headers import Search
-from compiled_daemon.keys.inventory import digest_of
+from compiled_daemon.keys.view import digest_of
 from compiled_daemon.worker.jobs import Job
 
 _SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")

@@ -27,7 +27,7 @@ from compiled_daemon.server.listener import Server
 from compiled_daemon.tasks import Tasks
 
 _ON_DEMAND_IDLE_SECONDS = 600
-_FIXED_AT_START = ("group", "metrics", "cache.read_only")
+_FIXED_AT_START = ("group", "metrics", "remote", "dask", "cache.read_only")
 
 
 class Arguments(NamedTuple):
@@ -90,6 +90,8 @@ class Life:
         watches = Tasks()
         watches.start(self._watch_idleness())
         watches.start(recorded.follow_drivers(core, at_start=not self._arguments.on_demand))
+        if core.tier:
+            watches.start(core.tier.check())
         watches.start(self._server.drop_stalled())
         self._notifier.send("READY=1")
         reporting = asyncio.create_task(self._report())

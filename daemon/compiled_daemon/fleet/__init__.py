@@ -1,0 +1,1 @@
+"""Other machines: a shared tier on Redis, and builds on Dask."""

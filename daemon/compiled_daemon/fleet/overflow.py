@@ -1,0 +1,129 @@
+"""Gives builds that wait in the local queues to free Dask workers with the identical compiler."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib.util
+from collections import Counter
+from collections.abc import Iterator
+
+from cachetools import TTLCache
+
+from compiled import messages as m
+from compiled.config import Dask, Limits
+from compiled.errors import CompileError
+from compiled.version import __version__
+from compiled_daemon.counters import Counters
+from compiled_daemon.farm.queues import Queues, Ticket
+from compiled_daemon.fleet.cluster import Cluster
+from compiled_daemon.fleet.errands import Errand, Survey, Wanted
+from compiled_daemon.fleet.link import MISSING_EXTRA
+from compiled_daemon.keys.view import Target
+from compiled_daemon.logs import log
+from compiled_daemon.tasks import Tasks
+from compiled_daemon.worker.jobs import Compile, Compiled
+
+_SURVEY_SECONDS = 300  # for which a worker's answer holds
+_REST_SECONDS = 10  # for a worker that let a build down
+
+
+def _wanted(target: Target) -> Wanted:
+    device = target.device
+    return Wanted(
+        __version__, device.backend, device.architecture, target.steering, target.compiler
+    )
+
+
+class Overflow:
+    def __init__(self, config: Dask, queues: Queues, counters: Counters) -> None:
+        self._queues = queues
+        self._counters = counters
+        self._cluster = Cluster(config, counters, self.assign)
+        self._tasks = Tasks()
+        self._offered: dict[Ticket, Wanted] = {}
+        self._taken: Counter[str] = Counter()
+        self._able: TTLCache[tuple[str, str], bool] = TTLCache(1 << 16, _SURVEY_SECONDS)
+        self._resting: TTLCache[str, bool] = TTLCache(1 << 16, _REST_SECONDS)
+        self._complaint = ""
+        if importlib.util.find_spec("distributed"):
+            self._tasks.start(self._cluster.run())
+        else:
+            self._cluster.problem = f"off: {MISSING_EXTRA}"
+            log.warning("[dask] stays %s", self._cluster.problem)
+
+    @property
+    def status(self) -> str:
+        return self._cluster.problem or f"ok, {len(self._cluster.members)} workers"
+
+    @contextlib.contextmanager
+    def offering(self, ticket: Ticket, target: Target) -> Iterator[None]:
+        """Meanwhile the ticket's turn can come with a worker's address in `ticket.away`."""
+        self._offered[ticket] = _wanted(target)
+        asyncio.get_running_loop().call_soon(self.assign)  # once it has had its chance here
+        try:
+            yield
+        finally:
+            del self._offered[ticket]
+            if ticket.away:
+                self._taken -= Counter([ticket.away])
+                ticket.away = ""
+                self.assign()
+
+    def assign(self) -> None:
+        members = self._cluster.members
+        free = [w for w in members if self._taken[w] < members[w] and w not in self._resting]
+        waiting = (each for each in self._offered if each in self._queues.queued)
+        hopeless = set()
+        for ticket in sorted(waiting, key=lambda t: (t.priority, -t.cost)) if free else ():
+            if (wanted := self._offered[ticket]) in hopeless:
+                continue
+            able = [w for w in free if self._taken[w] < members[w] and self._has(w, wanted)]
+            if not able:
+                hopeless.add(wanted)
+            elif self._queues.divert(ticket, worker := min(able, key=self._taken.__getitem__)):
+                self._taken[worker] += 1
+
+    def _has(self, worker: str, wanted: Wanted) -> bool:
+        """False until it has answered."""
+        key = worker, wanted.compiler
+
+        async def survey() -> None:
+            answer = await self._cluster.ask(Survey(worker, wanted))
+            self._able[key] = answer == m.Done(1)
+            if isinstance(answer, m.Failure):
+                self._let_down(worker, wanted, answer.message)
+            self.assign()
+
+        if key not in self._able:
+            self._able[key] = False
+            self._tasks.start(survey())
+        return self._able.get(key, False)
+
+    async def compile(
+        self, worker: str, target: Target, build: Compile, guest: int | None, limits: Limits
+    ) -> Compiled | None:
+        """None: build it here. What a compiler says of the program is raised as if it had been."""
+        wanted = _wanted(target)
+        limit = float(limits.build_time), int(limits.build_memory)
+        answer = await self._cluster.ask(Errand(worker, wanted, build, guest, *limit))
+        if isinstance(answer, Compiled):
+            self._complaint = ""
+            self._counters.dask_compiles += 1
+            return answer
+        assert isinstance(answer, m.Failure)
+        if isinstance(error := answer.error(), CompileError) and error.reason != "killed":
+            raise error
+        self._let_down(worker, wanted, answer.message)
+        return None
+
+    def _let_down(self, worker: str, wanted: Wanted, why: str) -> None:
+        self._resting[worker] = True
+        self._able.pop((worker, wanted.compiler), None)
+        self._counters.dask_errors += 1
+        if why != self._complaint and not self._cluster.problem:
+            log.warning("the Dask worker %s: %s; building here", worker, why)
+        self._complaint = why
+
+    async def close(self) -> None:
+        await self._tasks.cancel()

@@ -1,0 +1,115 @@
+"""The devices of one back end as one caller sees them, and which of them a request means."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import NamedTuple
+
+import msgspec
+from cachetools import LRUCache
+
+from compiled import backend as backends
+from compiled import selectors
+from compiled.backend import Environment
+from compiled.records import Device, DeviceRef
+from compiled_daemon.caller import is_trusted
+from compiled_daemon.farm.workers import Profile
+from compiled_daemon.keys.probes import Probed
+
+KEY_VERSION = 1
+
+
+def digest_of(*fields: object) -> str:
+    """msgpack delimits the fields, so that no two lists of them give the same bytes."""
+    return hashlib.sha256(msgspec.msgpack.encode(fields)).hexdigest()
+
+
+def _hardware(device: Device) -> str:
+    return device.architecture if backends.get(device.backend).by_architecture else device.name
+
+
+def with_kind(device: Device, number: str) -> Device:
+    hardware = _hardware(device), device.vendor, device.type, device.architecture, device.traits
+    software = device.platform, device.platform_version, device.driver_version, device.version
+    kind = digest_of(device.backend, hardware, software, device.driver)
+    return msgspec.structs.replace(device, id=f"{device.backend}:{number}", kind=kind)
+
+
+class Target(NamedTuple):
+    """A device, with what it takes to compile for it as the caller would."""
+
+    device: Device
+    view: View
+    profile: Profile
+    steering: Environment
+    compiler: str  # digest of the device's kind and the steering variables
+    queue: str
+
+    def worker_for(self, uid: int, background: bool = False) -> Profile:
+        return self.profile._replace(background=background, guest=None if is_trusted(uid) else uid)
+
+    @property
+    def hardware(self) -> str:
+        """The name of what its binaries are for."""
+        return _hardware(self.device)
+
+
+class View:
+    """The devices of one back end under one environment, while the drivers' files stay the same."""
+
+    def __init__(self, profile: Profile, probed: Probed, remembered: bool) -> None:
+        self.profile = profile
+        self.backend = backends.get(profile.backend)
+        self.devices = probed.found.devices
+        self.architectures = probed.found.architectures
+        self.remembered = remembered  # from an earlier daemon
+        self.current = probed.current
+        self._stamps = probed.stamps
+        self._targets: LRUCache[object, Target] = LRUCache(256)
+
+    def target(self, device: Device) -> Target:
+        steering = backends.get(device.backend).steering(device, self.profile.environment)
+        alone = all(each.library == device.library for each in self.devices)
+        profile = self.profile._replace(library=b"" if alone else device.library)
+        compiler = digest_of(KEY_VERSION, device.kind, steering)
+        return Target(device, self, profile, steering, compiler, f"{device.name} #{device.slot}")
+
+    def choose(self, wanted: DeviceRef | str | None, arch: str | None = None) -> Target | None:
+        """None if the caller's device is not among these."""
+        target = self._targets.get((wanted, arch))
+        if target is None:
+            selector = wanted if wanted and isinstance(wanted, str) else "all"
+            if arch or self.backend.names_architecture(selector):
+                found = [self.for_architecture(arch or selector, selector)]
+            elif isinstance(wanted, DeviceRef):
+                found = self.matching(wanted)
+            else:
+                found = selectors.select_gpus(self.backend, self.devices, selector)
+            if not found:
+                return None
+            target = self._targets[wanted, arch] = self.target(found[0])
+        return target
+
+    def for_architecture(self, arch: str, selector: str = "all") -> Device:
+        known = self.devices, self.architectures
+        device = selectors.for_architecture(self.backend, *known, arch, selector)
+        return with_kind(device, device.architecture)
+
+    def matching(self, wanted: DeviceRef) -> list[Device]:
+        """The devices whose binaries the caller's can load, that very device first."""
+
+        def same(device: Device) -> bool:
+            stamp = self._stamps.get(device.library)
+            return (
+                (device.name, device.version) == (wanted.name, wanted.version)
+                and device.driver_version == wanted.driver_version
+                and device.platform_version == wanted.platform_version
+                and stamp is not None
+                and stamp[1] == wanted.library_size
+            )
+
+        found = [device for device in self.devices if same(device)]
+        found.sort(key=lambda d: (d.library != wanted.library, d.index != wanted.index))
+        exact = [d for d in found if (d.library, d.index) == (wanted.library, wanted.index)]
+        # Unlike devices can have one name, and then only the exact one will do.
+        return found if len({device.kind for device in found}) < 2 else exact

@@ -1,0 +1,215 @@
+"""Several daemons with separate stores, and one Redis."""
+
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import compiled
+from compiled import config as configs
+from tests.servers import Redis, certificate
+from tests.support import kernel, many_routines, result_of_binary, slow, wait_until, write
+
+SECRET = "the-shared-secret"
+
+
+@pytest.fixture
+def redis(keep, tmp_path):
+    return keep(Redis(tmp_path))
+
+
+@pytest.fixture
+def node(new_daemon, redis):
+    def make(more="", url=None, **variables):
+        config = f'workers = 1\n[remote]\nurl = "{url or redis.url}"\n{more}'
+        return new_daemon(config, **{"COMPILED_REMOTE_SECRET": SECRET} | variables)
+
+    return make
+
+
+def each_of(nodes, act):
+    with ThreadPoolExecutor(len(nodes)) as pool:
+        return list(pool.map(act, nodes))
+
+
+def build(node, source):
+    return node.client.compile(source, export=False)
+
+
+def test_eight_nodes_compile_once_and_split_a_prewarm(node, redis, context, tmp_path):
+    nodes = [node('timeout = "10 s"') for _ in range(8)]
+    made = each_of(nodes, lambda each: build(each, slow(5, 21)))
+    assert sorted(each.origin for each in made) == ["compiled", *["remote"] * 7]
+    assert {result_of_binary(context, each) for each in made} == {5}
+
+    config = many_routines(tmp_path, 40)
+    each_of(nodes, lambda each: each.client.prewarm(config))
+    compiles = [each.counted("compiles") for each in nodes]
+    assert sum(compiles) == 41 and sum(map(bool, compiles)) >= 4
+    assert [len(each.entry_files()) for each in nodes] == [41] * 8
+    assert (len(redis.keys("entry")), redis.keys("lease")) == (41, [])
+
+
+def test_lease_is_renewed_and_another_node_takes_over_from_a_dead_one(node, redis):
+    holder, heir = node('lease = "600 ms"'), node()
+    heir.client.devices()
+    with ThreadPoolExecutor() as pool:
+        client = compiled.Client(holder.socket)
+        first = pool.submit(client.compile, slow(1, 24), export=False)
+        (lease,) = wait_until(lambda: redis.keys("lease"))
+        token, second = redis.call("GET", lease), pool.submit(build, heir, slow(1, 24))
+        wait_until(lambda: redis.call("PTTL", lease) < 500)
+        wait_until(lambda: redis.call("PTTL", lease) > 500 and heir.counted("remote_waits"))
+        assert (redis.call("GET", lease), heir.stats()["building"]) == (token, 0)
+        holder.kill()
+        assert first.result().passed_through and second.result().origin == "compiled"
+
+
+@pytest.mark.parametrize("fate", ["close", "freeze"])
+def test_redis_that_dies_in_mid_build_fails_nothing_and_comes_back(node, redis, fate):
+    nodes = holder, waiter = node(), node()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(build, holder, slow(1, 23))
+        wait_until(lambda: redis.keys("lease"))
+        second = pool.submit(build, waiter, slow(1, 23))
+        wait_until(lambda: waiter.counted("remote_waits"))
+        getattr(redis, fate)()
+        assert first.result().origin == second.result().origin == "compiled"
+    assert build(waiter, kernel(2)).origin == "compiled"
+    assert (waiter.log.count("building locally"), waiter.counted("remote_errors")) == (1, 1)
+    redis.start() if fate == "close" else redis.thaw()
+    wait_until(lambda: all(each.stats()["fleet"] == {"remote": "ok"} for each in nodes))
+    assert [build(each, kernel(3)).origin for each in nodes] == ["compiled", "remote"]
+
+
+def test_full_redis_is_still_read_and_prewarming_fills_it_later(node, redis, tmp_path):
+    first, second, config = node(), node(), many_routines(tmp_path, 2)
+    build(first, kernel(9))
+    wait_until(lambda: not redis.keys("lease"))
+    redis.call("CONFIG", "SET", "maxmemory", 1)
+    assert [each.status for each in second.client.prewarm(config)] == ["compiled"] * 2
+    assert build(second, kernel(9)).origin == "remote"
+    assert second.log.count("refuses") == 1 and second.counted("remote_errors")
+    redis.call("CONFIG", "SET", "maxmemory", 0)
+    second.client.prewarm(config)
+    assert len(redis.keys("entry")) == 3
+
+
+def test_altered_or_swapped_entry_is_a_counted_miss_and_is_replaced(node, redis, context):
+    writer, reader = node(), node()
+    keys = [f"compiled:1:entry:{build(writer, kernel(n)).digest}" for n in range(5)]
+    wait_until(lambda: not redis.keys("lease"))
+    values = [redis.call("GET", key) for key in keys]
+    forged = values[1][:33] + zlib.compress(zlib.decompress(values[1][33:]), 9)
+    for key, value in zip(keys, [values[4], forged, values[2][:-1], b""], strict=False):
+        redis.call("SET", key, value)
+    for n in range(4):
+        made = build(reader, kernel(n))
+        assert (made.origin, result_of_binary(context, made)) == ("compiled", n)
+    assert reader.counted("remote_rejected", "miss_reasons.unauthentic") == (4, 4)
+    writer.client.clear()
+    assert build(writer, kernel(0)).origin == "remote"
+    assert build(node(COMPILED_REMOTE_SECRET="another"), kernel(4)).origin == "compiled"
+    redis.call("DEL", keys[1]), redis.call("LPUSH", keys[1], "a list")
+    assert build(writer, kernel(1)).origin == "compiled"
+
+
+def test_failed_build_holds_up_nobody_and_a_stuck_lease_only_a_while(node, redis):
+    first, second = node('lease = "1 h"'), node('wait = "200 ms"')
+    for each in first, second:
+        with pytest.raises(compiled.CompileError, match="on purpose"):
+            build(each, "#error on purpose")
+        wait_until(lambda: redis.call("GET", redis.keys("lease")[0]) == b"failed")
+    assert second.counted("remote_waits") == 0
+    digest = build(first, kernel(1)).digest
+    wait_until(lambda: len(redis.keys("lease")) == 1)
+    redis.call("FLUSHALL"), redis.call("SET", f"compiled:1:lease:{digest}", "for ever")
+    assert build(second, kernel(1)).origin == "compiled"
+
+
+def test_read_only_expiry_and_what_stays_on_the_node(node, redis):
+    writer, reader = node('expiry = "1 h"'), node("read_only = true")
+    source = kernel(1, "// a private remark")
+    writer.client.compile(source, routine="private-name")
+    assert [build(reader, each).origin for each in (source, kernel(2))] == ["remote", "compiled"]
+    (key,) = redis.call("KEYS", "*")
+    assert 3500 < redis.call("TTL", key) <= 3600
+    assert b"private" not in zlib.decompress(redis.call("GET", key)[33:])
+    with pytest.raises(compiled.DeniedError):
+        reader.client.publish_tuning()
+
+
+def test_launch_code_follows_its_binary(node, c_program, tmp_path):
+    first, second = node(), node()
+    command = c_program("builds.c"), write(tmp_path / "k.cl", kernel(7))
+    first.serve(*command)
+    wait_until(lambda: first.counted("remote_stores") == 2)
+    assert second.serve(*command).stdout == "7\n"
+    assert second.counted("hits_by_origin.remote", "launch_compiles") == (1, 0)
+    assert second.client.get().digest and second.entry_files()[0].read_bytes().count(b"/k.so")
+
+
+def test_secret_comes_from_a_file_or_the_tier_stays_off(node, redis, tmp_path):
+    write(tmp_path / "remote-secret", SECRET + "\n")
+    unset = {"COMPILED_REMOTE_SECRET": None}
+    off = node(**unset)
+    assert build(off, kernel(1)).origin == "compiled" and not redis.call("KEYS", "*")
+    for said in off.log, off.cli("doctor", status=1).stdout, off.cli("db", "pull", status=1).stderr:
+        assert "COMPILED_REMOTE_SECRET" in said
+    build(node(), kernel(1))
+    by_file = node(f'secret_file = "{tmp_path}/remote-secret"', **unset)
+    for each in by_file, node(CREDENTIALS_DIRECTORY=tmp_path, **unset):
+        assert build(each, kernel(1)).origin == "remote"
+
+
+def test_tls_and_passwords_which_no_report_shows(node, keep, tmp_path):
+    cert, key = certificate(tmp_path)
+    files = "--tls-cert-file", cert, "--tls-key-file", key, "--tls-ca-cert-file", cert
+    port = keep(Redis(tmp_path, *files, "--requirepass", "pass/word", tls=True)).port
+    tls = f'ca_file = "{cert}"\ncert_file = "{cert}"\nkey_file = "{key}"\n'
+    nodes = {
+        node(tls, f"rediss://:pass%2Fword@127.0.0.1:{port}"): "compiled",
+        node(
+            f'{tls}password_file = "{write(tmp_path / "p", "pass/word")}"',
+            f"rediss://127.0.0.1:{port}",
+        ): "remote",
+        node(tls, f"rediss://:pass-wrong@127.0.0.1:{port}"): "compiled",
+        node("", f"rediss://127.0.0.1:{port}?password=pass%2Fword"): "compiled",  # unknown issuer
+    }
+    for number, (each, origin) in enumerate(nodes.items()):
+        assert (build(each, kernel(1)).origin, each.counted("remote_errors")) == (
+            origin,
+            number > 1,
+        )
+        said = each.log + each.cli("stats").stdout + each.cli("doctor", status=None).stdout
+        assert not any(word in said for word in ("pass/", "pass%", "pass-wrong", SECRET))
+
+
+@pytest.mark.parametrize(
+    "url", ["http://:hush@h", "redis://:hush/x@h", "redis://:hush#@h", "redis://:hush@h:x", "hush"]
+)
+def test_bad_url_is_refused_and_not_quoted(url, tmp_path):
+    with pytest.raises(compiled.ConfigError, match=r"remote\.url") as caught:
+        configs.load(write(tmp_path / "c.toml", f'[remote]\nurl = "{url}"'))
+    assert "hush" not in caught.value.message.removeprefix(str(tmp_path))
+
+
+def test_tuning_results_are_published_and_pulled(node, redis):
+    first, second, shapes = node(), node(), compiled.shapes(["float32[8]"])
+
+    def tune(node, work):
+        request = compiled.messages.SetParameters(
+            "axpy", {"GROUP_SIZE": 8, "WORK": work}, tuned=True
+        )
+        node.client.run(compiled.calls.ask(request, compiled.messages.Parameters))
+
+    tune(second, 1), tune(first, 2)
+    first.client.record_runtime("axpy", shapes, [0.5, 0.7])
+    first.client.override_parameters("axpy", {"GROUP_SIZE": 4, "WORK": 4})
+    assert first.cli("db", "publish").stdout == "published 1 tuning entries, 2 runtimes\n"
+    assert second.client.publish_tuning().tuning == 0
+    redis.call("HSET", "compiled:1:tuning:all", "forged", "x")
+    assert len(second.client.pull_tuning().warnings) == 1
+    assert second.client.get_parameters("axpy").parameters["WORK"] == 2
+    assert second.client.best_options("axpy", shapes).samples == 2
+    assert second.json("db", "pull")["runtimes"] == 0
