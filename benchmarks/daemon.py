@@ -43,8 +43,13 @@ def _latencies(call, count=1000, pause=0.0):
 def round_trip(lab):
     hit, path, payload = _hit(lab.daemon()), lab.folder / "echo", os.urandom(SIZE)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    # Or else, in some runs, the echo would get and give back memory for each message.
+    steady = dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 24))
+    inbox = bytearray(SIZE)
     with (
-        subprocess.Popen(lab.script("echo", path, str(SIZE)), **pipes) as server,
+        subprocess.Popen(
+            lab.script("echo", path, str(SIZE)), env=os.environ | steady, **pipes
+        ) as server,
         socket.socket(socket.AF_UNIX) as link,
     ):
         server.stdout.readline()
@@ -52,7 +57,7 @@ def round_trip(lab):
 
         def echo():
             link.sendall(payload)
-            assert len(link.recv(SIZE, socket.MSG_WAITALL)) == SIZE
+            assert link.recv_into(inbox, SIZE, socket.MSG_WAITALL) == SIZE
 
         measures = (lambda c=call: statistics.median(_latencies(c, 300)) for call in (hit, echo))
         yield Row("Hit round trip, 200 kB", "asyncio echo", *in_turns(6 * lab.repeats, *measures))

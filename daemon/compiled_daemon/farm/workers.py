@@ -27,7 +27,7 @@ from compiled.units import show_size
 from compiled_daemon.worker.compiler import Compiler
 from compiled_daemon.worker.jobs import FROM_WORKER, LearnClblast, Probe
 
-_LOOK_MS = 25
+_LOOK_SECONDS = 0.1
 _START_SECONDS = 60  # for a probe, which no build's limit should cut short
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _NOT_INHERITED = (b"OPENCL_LAYERS", b"COMPILED_", b"NOTIFY_SOCKET", b"LISTEN_", b"CREDENTIALS_")
@@ -112,7 +112,8 @@ class ProcessWorker:
         poller = select.poll()
         while not (frame := self._decoder.next()):
             poller.register(self._link, select.POLLIN | (select.POLLOUT if unsent else 0))
-            for _, events in poller.poll(_LOOK_MS):
+            pause = max(0.0, min(_LOOK_SECONDS, deadline - time.monotonic()))
+            for _, events in poller.poll(1000 * pause):
                 try:
                     if events == select.POLLOUT:
                         unsent = unsent[self._link.send(unsent, socket.MSG_DONTWAIT) :]

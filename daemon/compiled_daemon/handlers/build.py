@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import NamedTuple
 
 from compiled import messages as m
 from compiled.errors import CompileError, UnservableError
@@ -22,7 +21,7 @@ from compiled_daemon.keys.order import Order
 
 
 async def build(core: Core, caller: Caller, request: m.Build) -> m.Built:
-    with counted(core, caller):
+    with Counted(core, caller):
         order, closed, launches = await planning.plan(core, caller, request)
         if core.refused and (caller.uid, order.digest) in core.refused:
             raise UnservableError("the driver refused this binary before", reason="refused")
@@ -68,17 +67,20 @@ async def driver_files(core: Core, caller: Caller, request: m.GetDriverFiles) ->
     return m.DriverFiles(tuple(contents))
 
 
-@contextmanager
-def counted(core: Core, caller: Caller) -> Iterator[None]:
-    core.counters.requests += 1
-    try:
-        yield
-    except UnservableError as error:
-        _passed(core, caller, error.reason, encodable(error.message))
-        raise
-    except CompileError:
-        core.counters.failures += 1
-        raise
+class Counted(NamedTuple):
+    """Counts a request, and how it fails. A class, since a generator would slow each hit."""
+
+    core: Core
+    caller: Caller
+
+    def __enter__(self) -> None:
+        self.core.counters.requests += 1
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, UnservableError):
+            _passed(self.core, self.caller, error.reason, encodable(error.message))
+        elif isinstance(error, CompileError):
+            self.core.counters.failures += 1
 
 
 def _passed(core: Core, caller: Caller, reason: str, detail: str) -> None:

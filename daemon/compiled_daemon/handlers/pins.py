@@ -11,7 +11,7 @@ from compiled_daemon.caller import Caller
 from compiled_daemon.core import Core
 from compiled_daemon.database.pins import Pin
 from compiled_daemon.farm.queues import Priority
-from compiled_daemon.handlers.build import carry_out, counted
+from compiled_daemon.handlers.build import Counted, carry_out
 from compiled_daemon.handlers.caches import choose_targets
 from compiled_daemon.handlers.planning import plan_source, target_of
 
@@ -26,7 +26,7 @@ async def pin(core: Core, caller: Caller, request: m.Pin) -> m.Pins:
     if build.source is None or not (build.routine and build.shapes and request.launches):
         raise RequestError("a pin needs a source, a routine, shapes and at least one launch")
     backend = backends.get(build.backend)
-    with counted(core, caller):
+    with Counted(core, caller):
         target = await target_of(core, caller, build, backend)
         order, _ = await plan_source(core, caller, build, target)
         entry, _ = await carry_out(core, order, Priority.WAITING)

@@ -20,7 +20,7 @@ from compiled.text import encodable
 from compiled_daemon.caller import DAEMON, Caller
 from compiled_daemon.core import Core
 from compiled_daemon.farm.queues import Priority
-from compiled_daemon.handlers.build import carry_out, counted
+from compiled_daemon.handlers.build import Counted, carry_out
 from compiled_daemon.handlers.planning import plan_routine
 from compiled_daemon.keys.order import Order
 from compiled_daemon.keys.view import View
@@ -163,7 +163,7 @@ async def _warm(
     core: Core, plan: Order, outcome: Outcome, priority: Priority, cost: float
 ) -> Outcome:
     try:
-        with counted(core, DAEMON):
+        with Counted(core, DAEMON):
             entry, origin = await carry_out(core, plan, priority, cost=cost)
         if not (core.binaries.on_disk(plan.digest) or await core.binaries.store(entry)):
             raise UnservableError("built, but not stored: the disk or `max_size` has no room")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from collections.abc import Mapping
@@ -15,7 +16,12 @@ from compiled_daemon.worker.jobs import Job
 
 
 def binary_digest(target: Target, content: str) -> str:
-    return hashlib.sha256(f"{target.compiler} {content}".encode()).hexdigest()
+    return _digest(target.compiler, content)
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest(compiler: str, content: str) -> str:
+    return hashlib.sha256(f"{compiler} {content}".encode()).hexdigest()
 
 
 class Naming(NamedTuple):

@@ -36,7 +36,7 @@ class Probed(Record, frozen=True):
     stamps: dict[bytes, Stamp]
 
     def current(self) -> bool:
-        return all(stamp_of(path) == stamp for path, stamp in self.stamps.items())
+        return list(map(stamp_of, self.stamps)) == list(self.stamps.values())
 
 
 class Probes:
