@@ -50,7 +50,7 @@ def yield_to_hits() -> None:
     usual slice, and keeps its share of the CPU. See sched_setattr(2)."""
     if (machine := _MACHINES.get(os.uname().machine)) and os.sched_getscheduler(0) == 0:
         nice = os.getpriority(os.PRIO_PROCESS, 0)
-        _syscall(machine[3], 0, struct.pack("IIQiIQQQ", 48, 0, 0, nice, 0, 50_000_000, 0, 0), 0)
+        _syscall(machine[3], 0, struct.pack("IIQiIQQQ", 48, 0, 0, nice, 0, 100_000_000, 0, 0), 0)
 
 
 def lower_priority() -> None:
