@@ -47,9 +47,10 @@ def landlock_version() -> int:
 
 def yield_to_hits() -> None:
     """From Linux 6.12 on, a task with a long time slice gives way to one that wakes up with the
-    usual slice, and keeps its share of the CPU. See sched_setattr(2)."""
+    usual slice, if that one has not had more than its share. Two steps of nice make that the rule.
+    See sched_setattr(2)."""
     if (machine := _MACHINES.get(os.uname().machine)) and os.sched_getscheduler(0) == 0:
-        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        nice = min(os.getpriority(os.PRIO_PROCESS, 0) + 2, 19)
         _syscall(machine[3], 0, struct.pack("IIQiIQQQ", 48, 0, 0, nice, 0, 100_000_000, 0, 0), 0)
 
 
