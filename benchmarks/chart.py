@@ -18,7 +18,7 @@ def main(target, *files):
         machines.setdefault(run["hardware"], {}).update(gains)
     # The others compare compiled with itself, or with a floor.
     peers = "direct", "cache", "Cache", "process"
-    labels = dict.fromkeys(k for gains in machines.values() for k in gains if k.endswith(peers))
+    labels = sorted({k for gains in machines.values() for k in gains if k.endswith(peers)})
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure = Figure((12, 0.3 * len(labels) + 1), layout="constrained")
     panels = figure.subplots(1, len(machines), sharey=True, squeeze=False)[0]
@@ -31,7 +31,7 @@ def main(target, *files):
         panel.set(xscale="log", xlim=(0.15, 4000), xlabel="times sooner than the peer")
         panel.set_title(f"{hardware.partition(';')[0]}, {hardware.rpartition(', ')[2]}")
     panels[0].set_yticks(range(len(labels)), labels)
-    panels[0].invert_yaxis()
+    panels[0].set_ylim(len(labels), -1)
     figure.savefig(target, metadata={"Date": None})
 
 

@@ -38,7 +38,7 @@ def herd(lab):
         lambda: lab.together(count, command, os.environ | lab.home()),
         lambda: lab.together(1, command, os.environ | lab.home()),
     )
-    work = f"{count} processes, first SGEMM"
+    work = "Herd, first SGEMM"
     yield Row(work, "the driver's cache", [s for s, _ in served], [s for s, _ in direct])
     yield Row(f"{work}, CPU time", "one process", [c for _, c in served], [c for _, c in single])
 
@@ -69,9 +69,9 @@ def miss(lab):
 def container(lab):
     command = [lab.program(), "sgemm"]
     configs = {"New container, first SGEMM": ""}
-    configs["The same, fill_driver_caches off"] = "fill_driver_caches = false"
+    configs["New container, fill_driver_caches off"] = "fill_driver_caches = false"
     if lab.on_nvidia:
-        configs["The same, native binaries"] = "native_binaries = true"
+        configs["New container, native binaries"] = "native_binaries = true"
     measures = []
     for config in configs.values():
         daemon = lab.daemon(config)

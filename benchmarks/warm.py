@@ -17,7 +17,7 @@ def hit(lab):
     daemon, gemm = lab.daemon(), (lab.gemm, lab.gemm_options)
     for work, first in (
         ("Hit in Python", "later"),
-        ("The same, as a process's first build", "first"),
+        ("Hit in Python, a process's first", "first"),
     ):
         ways = "compiled", "driver", "pyopencl"
         runs = ((lab.script("build", way, *gemm, first), daemon.environment()) for way in ways)
