@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import tomllib
 import typing
-import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ import msgspec
 
 from compiled import backend, options, settings, tuning, units
 from compiled.errors import CompiledError, ConfigError, RequestError, unknown
+from compiled.fleet_config import Dask, Remote, resolved
 from compiled.records import Routine, TuningEntry
 from compiled.routines import check_name_expressions, precision_name
 from compiled.units import Seconds, Size
@@ -54,29 +54,6 @@ class Limits(Table, frozen=True):
 class Metrics(Table, frozen=True):
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
     address: str = "127.0.0.1"
-
-
-class Secured(Table, frozen=True, kw_only=True):
-    ca_file: str | None = None
-    cert_file: str | None = None
-    key_file: str | None = None
-
-
-class Remote(Secured, frozen=True):
-    url: str | None = None
-    secret_file: str | None = None
-    password_file: str | None = None
-    read_only: bool = False
-    prefix: str = "compiled"
-    expiry: Seconds = Seconds(30 * 86400)
-    timeout: Seconds = Seconds(1)
-    lease: Seconds = Seconds(5)
-    wait: Seconds = Seconds(120)
-
-
-class Dask(Secured, frozen=True):
-    scheduler: str | None = None
-    timeout: Seconds = Seconds(3)
 
 
 class RoutineTable(Table, frozen=True):
@@ -162,7 +139,7 @@ def _check_keys(value: object, kind: Any, where: str) -> None:
     if isinstance(value, list) and typing.get_origin(kind) is list:
         for index, item in enumerate(value):
             _check_keys(item, typing.get_args(kind)[0], f"{where[:-1]}[{index}].")
-    elif isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, Table):
+    elif isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
         for key, item in value.items():
             if key not in fields:
@@ -192,37 +169,10 @@ def _resolve(document: Document, file: Path) -> Config:
         routines = {each.name: each for each in catalogue()} | routines
     lower = (str(file.parent / os.path.expanduser(each)) for each in document.cache.read_only)
     values["cache"] = msgspec.structs.replace(document.cache, read_only=tuple(lower))
-    _check_fleet(document.remote, document.dask)
-    for name in "remote", "dask":
-        fields = msgspec.structs.asdict(values[name]).items()
-        paths = {
-            k: str(file.parent / os.path.expanduser(v)) for k, v in fields if v and "_file" in k
-        }
-        values[name] = msgspec.structs.replace(values[name], **paths)
+    values["remote"] = resolved(document.remote, file.parent)
+    values["dask"] = resolved(document.dask, file.parent)
     entries = tuple(_tuning(table, routines) for table in document.tuning)
     return Config(**values, path=file, routines=tuple(routines.values()), tuning_entries=entries)
-
-
-def _check_fleet(remote: Remote, dask: Dask) -> None:
-    """No message quotes the url, which can hold a password."""
-    if min(remote.timeout, remote.lease, dask.timeout) <= 0:
-        raise ConfigError("a `timeout` or `lease` must be longer than 0")
-    if dask.ca_file and not (dask.scheduler or "tls://").startswith("tls://"):
-        raise ConfigError("`dask.ca_file` needs a scheduler whose address begins with tls://")
-    if remote.url is None:
-        return
-    try:
-        url = urllib.parse.urlsplit(remote.url)
-        _ = url.port
-    except ValueError:
-        url = None
-    if not url or url.scheme not in ("redis", "rediss", "unix") or "@" in "".join(url[2:]):
-        raise ConfigError(
-            "`remote.url` must be like redis://host:6379/0, rediss://... or unix:///path, "
-            "with any special characters of a password percent-encoded"
-        )
-    if url.scheme != "rediss" and (remote.ca_file or remote.cert_file or remote.key_file):
-        raise ConfigError("TLS files under [remote] need a `url` that begins with rediss://")
 
 
 def _tuning(table: TuningTable, routines: Mapping[str, Routine]) -> TuningEntry:

@@ -27,7 +27,9 @@ class Seconds(float):
 def parse(kind: type, value: object) -> Size | Seconds:
     if kind is Size:
         return Size(_quantity(value, _SIZES, '"5 GiB"'))
-    return Seconds(_quantity(value, _DURATIONS, '"30 s"'))
+    if (seconds := _quantity(value, _DURATIONS, '"30 s"')) > 1e10:
+        raise ValueError(f"{value!r} is longer than 300 years")
+    return Seconds(seconds)
 
 
 def _quantity(value: object, units: Mapping[str, float], example: str) -> float:

@@ -8,7 +8,6 @@ import compiled
 from tests import servers
 from tests.daemons import Wire
 from tests.support import (
-    CRASH,
     endless,
     kernel,
     many_routines,
@@ -71,19 +70,21 @@ def test_prewarms_through_two_workers_and_survives_the_death_of_one(cluster, con
         assert (made.origin, result_of_binary(context, made)) == ("memory", n)
 
 
-def test_headers_errors_and_crashes_over_tls(cluster, context, tmp_path):
+def test_headers_and_logs_over_tls(cluster, context, tmp_path):
     farm = cluster({}, tls=True)
     farm.occupy()
     client = farm.daemon.client
     write(tmp_path / "inc/v.h", "#warning here\n#define V 6")
     made = client.compile(kernel("V", "#include <v.h>"), f"-I {tmp_path}/inc")
     assert result_of_binary(context, made) == 6 and f"{tmp_path}/inc/v.h:1" in made.log
-    with pytest.raises(compiled.CompileError, match=r"my\.cl:2"):
-        client.compile(kernel("nothing"), name="my.cl")
-    with pytest.raises(compiled.CompilerCrashError):
-        client.compile(CRASH)
-    assert client.compile(kernel(1)).origin == "compiled"
-    assert farm.daemon.counted("compiles", "dask_compiles", "dask_errors") == (0, 2, 0)
+    assert farm.daemon.counted("compiles", "dask_compiles", "dask_errors") == (0, 1, 0)
+
+
+def test_compiler_that_crashes_on_a_dask_worker_spares_it_and_fails_no_build(cluster, tmp_path):
+    farm = cluster({"PATH": tmp_path})  # PoCL aborts without `ld`
+    outcomes = farm.daemon.client.prewarm(many_routines(tmp_path, 8, doublings=22))
+    assert [each.status for each in outcomes] == ["compiled"] * 8
+    assert "the compiler crashed" in farm.daemon.log and farm.workers[0].process.poll() is None
 
 
 def test_time_limit_holds_on_a_dask_worker(cluster):

@@ -7,6 +7,7 @@ import pytest
 
 import compiled
 from compiled import config as configs
+from tests.daemons import Wire
 from tests.servers import Redis, certificate
 from tests.support import kernel, many_routines, result_of_binary, slow, wait_until, write
 
@@ -186,12 +187,60 @@ def test_tls_and_passwords_which_no_report_shows(node, keep, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://:hush@h", "redis://:hush/x@h", "redis://:hush#@h", "redis://:hush@h:x", "hush"]
+    ("table", "cause"),
+    [
+        *(
+            (f'[remote]\nurl = "{url}"', "remote.url")
+            for url in (
+                *("http://:hush@h", "redis://:hush/x@h", "redis://:hush#@h", "redis://:hush@h:x"),
+                *("hush", "redis://h/0&password=hush", "redis://h/one", "redis://h?hush=1"),
+            )
+        ),
+        ('[remote]\nurl = "redis://h"\nca_file = "x"', "rediss://"),
+        ("[remote]\nexpiry = 1e308", "remote.expiry"),
+        ('[remote]\nurll = "hush"', "did you mean 'remote.url'"),
+        ('[dask]\nscheduler = "h:1"\ncert_file = "x"', "tls://"),
+        ('[dask]\nscheduler = "tls://h:1"', "ca_file"),
+    ],
 )
-def test_bad_url_is_refused_and_not_quoted(url, tmp_path):
-    with pytest.raises(compiled.ConfigError, match=r"remote\.url") as caught:
-        configs.load(write(tmp_path / "c.toml", f'[remote]\nurl = "{url}"'))
+def test_bad_config_is_refused_and_the_url_is_not_quoted(table, cause, tmp_path):
+    with pytest.raises(compiled.ConfigError, match=cause) as caught:
+        configs.load(write(tmp_path / "c.toml", table))
     assert "hush" not in caught.value.message.removeprefix(str(tmp_path))
+
+
+def test_read_only_node_takes_what_came_while_its_build_was_queued(node, redis):
+    writer, reader = node(), node("read_only = true")
+    with ThreadPoolExecutor() as pool:
+        reader.client.run(compiled.calls.ask(compiled.messages.Hold(60), compiled.messages.Done))
+        config = many_routines(reader.folder, 2)
+        warming = pool.submit(reader.client.prewarm, config)
+        wait_until(lambda: reader.stats()["queued"] == 2)
+        writer.client.prewarm(config)
+        assert len(redis.keys("entry")) == 2
+        reader.client.run(compiled.calls.ask(compiled.messages.Hold(0), compiled.messages.Done))
+        assert [each.status for each in warming.result()] == ["cached"] * 2
+
+
+def test_burst_of_misses_needs_few_connections(node, redis):
+    daemon = node()
+    with Wire(daemon.socket) as wire:
+        for n in range(1, 201):
+            wire.send(n, type="build", source=slow(n, 20).encode())
+        wait_until(lambda: daemon.stats()["queued"] > 150)
+        assert redis.call("INFO", "clients")["connected_clients"] < 10
+
+
+def test_refused_or_stalled_writes_are_no_forgery_and_cost_one_timeout(node, redis):
+    daemon = node('timeout = "500 ms"')
+    redis.call("CONFIG", "SET", "min-replicas-to-write", 1)
+    build(daemon, kernel(1))
+    assert daemon.counted("miss_reasons.new") == 1 and "NOREPLICAS" in daemon.log
+    redis.call("CONFIG", "SET", "min-replicas-to-write", 0)
+    redis.call("CLIENT", "PAUSE", 60_000, "WRITE")
+    for n in range(3):
+        build(daemon, slow(n))
+    assert daemon.log.count("building locally") == 1
 
 
 def test_tuning_results_are_published_and_pulled(node, redis):

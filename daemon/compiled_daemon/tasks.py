@@ -35,6 +35,11 @@ class Tasks:
         while self._running:
             await asyncio.wait(self._running)
 
+    async def finish_present(self) -> None:
+        """Without those that start meanwhile."""
+        if self._running:
+            await asyncio.wait(self._running)
+
     async def cancel(self) -> None:
         for task in self._running:
             task.cancel()
@@ -52,7 +57,8 @@ class _Begun(Coroutine[Any, Any, None]):
         return self._unseen.pop() if self._unseen else self._work.send(value)
 
     def throw(self, *error: Any) -> Any:
-        self._unseen.clear()
+        if self._unseen and asyncio.isfuture(awaited := self._unseen.pop()):
+            awaited.cancel()  # as a task would have
         return self._work.throw(*error)
 
     def close(self) -> None:

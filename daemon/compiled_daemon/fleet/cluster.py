@@ -14,8 +14,8 @@ import msgspec
 
 from compiled import codec
 from compiled import messages as m
-from compiled.config import Dask
 from compiled.errors import UnavailableError
+from compiled.fleet_config import Dask
 from compiled_daemon.counters import Counters
 from compiled_daemon.fleet.errands import FROM_RELAY, Errand, Members, Survey
 from compiled_daemon.logs import log

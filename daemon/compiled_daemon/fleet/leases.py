@@ -9,8 +9,8 @@ import asyncio
 import contextlib
 import os
 
-from compiled.config import Remote
 from compiled.errors import UnavailableError
+from compiled.fleet_config import Remote
 from compiled_daemon.fleet.link import Link
 from compiled_daemon.tasks import Tasks
 
@@ -52,7 +52,12 @@ class Leases:
         """None: wait, and look for the entry again. Raises UnavailableError."""
         lease = Lease(key)
         if self._config.read_only:
-            return lease if await self._link.call("GET", key) in (None, _FAILED) else None
+            free = await self._link.call("GET", key) in (None, _FAILED)
+            return (
+                lease
+                if free and (replace or not await self._link.call("EXISTS", entry_key))
+                else None
+            )
         arguments = lease.token, self._milliseconds, "replace" if replace else "new"
         holder = await self._link.call("EVAL", _CLAIM, 2, key, entry_key, *arguments)
         if holder == lease.token:

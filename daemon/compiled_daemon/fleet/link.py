@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import re
+import time
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from compiled.config import Remote
 from compiled.errors import ConfigError, UnavailableError
+from compiled.fleet_config import Remote, Secured
 from compiled_daemon.counters import Counters
 from compiled_daemon.fleet.seal import read_secret
 from compiled_daemon.logs import log
 from compiled_daemon.tasks import Tasks
 
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS = 1.0, 30.0  # at first, and at most when outages follow each other
 MISSING_EXTRA = "it needs: pip install 'compiled-daemon[fleet]'"
+
+
+def check_tls_files(config: Secured) -> None:
+    for path in filter(None, (config.ca_file, config.cert_file, config.key_file)):
+        read_secret(path)
 
 
 class RefusedError(UnavailableError):
@@ -33,9 +40,11 @@ class Link:
         except ImportError:
             raise ConfigError(MISSING_EXTRA) from None
         assert config.url
+        check_tls_files(config)
         url = urlsplit(config.url)
         self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
         self.problem = ""
+        self._pause, self._back = 0.0, -math.inf
         self._config = config
         self._counters = counters
         self._tasks = Tasks()
@@ -89,11 +98,17 @@ class Link:
             task.cancel()
 
     async def _reconnect(self) -> None:
-        while self.problem:
-            await asyncio.sleep(_RETRY_SECONDS)
+        least, most = _RETRY_SECONDS
+        self._pause = min(2 * self._pause, most) if time.monotonic() - self._back < most else least
+        # GETEX counts as a write, and a server can stall just those.
+        probe = "GET" if self._config.read_only else "GETEX", f"{self._config.prefix}:"
+        while True:
+            await asyncio.sleep(self._pause)
             with contextlib.suppress(Exception):
-                await self._send(("EXISTS", f"{self._config.prefix}:"))
-                self.problem = ""
+                with contextlib.suppress(self._refusal):
+                    await self._send(probe)
+                break
+        self.problem, self._back = "", time.monotonic()
         log.info("%s is back", self.name)
 
     def _describe(self, error: Exception) -> str:

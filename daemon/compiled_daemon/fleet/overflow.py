@@ -11,14 +11,15 @@ from collections.abc import Iterator
 from cachetools import TTLCache
 
 from compiled import messages as m
-from compiled.config import Dask, Limits
-from compiled.errors import CompileError
+from compiled.config import Limits
+from compiled.errors import BuildLimitError, CompileError, ConfigError
+from compiled.fleet_config import Dask
 from compiled.version import __version__
 from compiled_daemon.counters import Counters
 from compiled_daemon.farm.queues import Queues, Ticket
 from compiled_daemon.fleet.cluster import Cluster
 from compiled_daemon.fleet.errands import Errand, Survey, Wanted
-from compiled_daemon.fleet.link import MISSING_EXTRA
+from compiled_daemon.fleet.link import MISSING_EXTRA, check_tls_files
 from compiled_daemon.keys.view import Target
 from compiled_daemon.logs import log
 from compiled_daemon.tasks import Tasks
@@ -46,11 +47,15 @@ class Overflow:
         self._able: TTLCache[tuple[str, str], bool] = TTLCache(1 << 16, _SURVEY_SECONDS)
         self._resting: TTLCache[str, bool] = TTLCache(1 << 16, _REST_SECONDS)
         self._complaint = ""
-        if importlib.util.find_spec("distributed"):
-            self._tasks.start(self._cluster.run())
-        else:
-            self._cluster.problem = f"off: {MISSING_EXTRA}"
+        try:
+            if not importlib.util.find_spec("distributed"):
+                raise ConfigError(MISSING_EXTRA)
+            check_tls_files(config)
+        except ConfigError as error:
+            self._cluster.problem = f"off: {error.message}"
             log.warning("[dask] stays %s", self._cluster.problem)
+        else:
+            self._tasks.start(self._cluster.run())
 
     @property
     def status(self) -> str:
@@ -103,7 +108,7 @@ class Overflow:
     async def compile(
         self, worker: str, target: Target, build: Compile, guest: int | None, limits: Limits
     ) -> Compiled | None:
-        """None: build it here. What a compiler says of the program is raised as if it had been."""
+        """None: build it here. Only a limit is final; any other failure may be that machine's."""
         wanted = _wanted(target)
         limit = float(limits.build_time), int(limits.build_memory)
         answer = await self._cluster.ask(Errand(worker, wanted, build, guest, *limit))
@@ -112,9 +117,10 @@ class Overflow:
             self._counters.dask_compiles += 1
             return answer
         assert isinstance(answer, m.Failure)
-        if isinstance(error := answer.error(), CompileError) and error.reason != "killed":
+        if isinstance(error := answer.error(), BuildLimitError):
             raise error
-        self._let_down(worker, wanted, answer.message)
+        if type(error) is not CompileError:
+            self._let_down(worker, wanted, answer.message)
         return None
 
     def _let_down(self, worker: str, wanted: Wanted, why: str) -> None:

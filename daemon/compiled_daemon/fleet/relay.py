@@ -17,8 +17,8 @@ import msgspec
 
 from compiled import codec
 from compiled import messages as m
-from compiled.config import Dask
 from compiled.errors import UnavailableError
+from compiled.fleet_config import Dask
 from compiled_daemon.fleet import node
 from compiled_daemon.fleet.errands import TO_RELAY, Errand, Members, Survey
 from compiled_daemon.worker.jobs import Compiled

@@ -11,8 +11,8 @@ import os
 import zlib
 from pathlib import Path
 
-from compiled.config import Remote
 from compiled.errors import ConfigError
+from compiled.fleet_config import Remote
 
 _VERSION = b"\1"
 

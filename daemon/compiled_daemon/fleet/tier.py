@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+import hashlib
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from compiled.config import Remote
 from compiled.errors import ConfigError, DeniedError, UnavailableError
+from compiled.fleet_config import Remote
 from compiled_daemon.caches import entry as entries
 from compiled_daemon.caches.entry import DamagedError, Entry
 from compiled_daemon.counters import Counters
@@ -22,8 +25,24 @@ from compiled_daemon.fleet.link import Link, RefusedError
 from compiled_daemon.logs import log
 from compiled_daemon.tasks import Tasks
 
-_AT_ONCE = 4  # transfers that no client waits for
-_PATIENCE = 10  # times the timeout, for those
+_AT_ONCE = 4  # transfers that a client waits for, and as many others
+_PATIENCE = 10  # times the timeout, for a write
+_REFUSAL_SECONDS = 10  # after which the server may have changed its mind
+# Triples of a field, the SHA-1 of the value that it must still have, and its new value.
+_SWAP = """
+local stale = 0
+for i = 1, #ARGV, 3 do
+  if redis.sha1hex(redis.call('hget', KEYS[1], ARGV[i]) or '') == ARGV[i + 1] then
+    redis.call('hset', KEYS[1], ARGV[i], ARGV[i + 2])
+  else stale = stale + 1 end
+end
+return stale
+"""
+
+
+class Shared(NamedTuple):
+    content: bytes | None  # None unless it is genuine
+    sealed: bytes
 
 
 class Tier:
@@ -37,13 +56,27 @@ class Tier:
         self._counters = counters
         self._writes = Tasks()
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        self._refusal = ""
+        self._urgent_turns = asyncio.Semaphore(_AT_ONCE)
+        self._refusal, self._refusal_ends = "", 0.0
         self._expiry = ("PX", max(1, round(config.expiry * 1000))) if config.expiry else ()
 
     @property
     def status(self) -> str:
         problem = self._link.problem
-        return f"{self._link.name}: {problem}" if problem else self._refusal or "ok"
+        return f"{self._link.name}: {problem}" if problem else self._refusing() or "ok"
+
+    def _refusing(self) -> str:
+        return self._refusal if time.monotonic() < self._refusal_ends else ""
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, urgent: bool) -> AsyncIterator[None]:
+        turns = self._urgent_turns if urgent else self._turns
+        async with asyncio.timeout(2 * self.config.timeout if urgent else None):
+            await turns.acquire()
+        try:
+            yield
+        finally:
+            turns.release()
 
     def _key(self, kind: str, name: str) -> str:
         return f"{self.config.prefix}:1:{kind}:{name}"
@@ -55,17 +88,18 @@ class Tier:
 
     async def fetch(self, digest: str, *, urgent: bool = True) -> Entry | None:
         key = self._key("entry", digest)
-        renewing = self._expiry and not self.config.read_only and not self._refusal
+        renewing = self._expiry and not self.config.read_only and not self._refusing()
         try:
-            async with contextlib.nullcontext() if urgent else self._turns:
+            async with self._turn(urgent):
                 sealed = await self._link.call(
                     *("GETEX", key, *self._expiry) if renewing else ("GET", key)
                 )
         except RefusedError as error:
-            self._refused(error)
-            self.rejected[digest] = True
-            return await self.fetch(digest, urgent=urgent) if renewing else None
-        except UnavailableError:
+            if "WRONGTYPE" not in error.message:
+                self._refused(error)
+                return await self.fetch(digest, urgent=urgent) if renewing else None
+            sealed = b""
+        except (UnavailableError, TimeoutError):
             return None
         if sealed is None:
             return None
@@ -145,29 +179,37 @@ class Tier:
             self._counters.remote_errors += 1
             if not self._refusal:
                 log.warning("%s; builds stay on this node", error.message)
-            self._refusal = error.message
+            self._refusal, self._refusal_ends = error.message, time.monotonic() + _REFUSAL_SECONDS
 
-    async def tuning(self) -> tuple[dict[str, bytes], int]:
-        """The genuine records by name, and how many others there are. Raises UnavailableError."""
-        key = self._key("tuning", "all")
-        stored = await self._link.call("HGETALL", key, patience=_PATIENCE)
-        named = {name.decode(errors="replace"): sealed for name, sealed in stored.items()}
-        opened = {n: seal.unseal(self._secret, f"{key} {n}", each) for n, each in named.items()}
-        genuine = {name: content for name, content in opened.items() if content}
-        self._counters.remote_rejected += len(stored) - len(genuine)
-        return genuine, len(stored) - len(genuine)
+    async def tuning(self) -> dict[str, Shared]:
+        """By name. Raises UnavailableError."""
+        key, result = self._key("tuning", "all"), {}
+        for field, sealed in (await self._link.call("HGETALL", key, patience=_PATIENCE)).items():
+            name = field.decode(errors="replace")
+            content = seal.unseal(self._secret, f"{key} {name}", sealed)
+            self._counters.remote_rejected += content is None
+            result[name] = Shared(content, sealed)
+        return result
 
-    async def add_tuning(self, records: Mapping[str, bytes]) -> None:
+    async def add_tuning(self, records: Mapping[str, bytes], seen: Mapping[str, Shared]) -> bool:
+        """False if some were left out, because another node has changed them since `seen`."""
         if self.config.read_only:
             raise DeniedError("[remote] is `read_only`, so nothing can be published")
         key = self._key("tuning", "all")
-        pairs = ((n, seal.seal(self._secret, f"{key} {n}", each)) for n, each in records.items())
-        if fields := [each for pair in pairs for each in pair]:
-            await self._link.call("HSET", key, *fields, patience=_PATIENCE)
+        triples: list[str | bytes] = []
+        for name, content in records.items():
+            former = hashlib.sha1(seen[name].sealed if name in seen else b"").hexdigest()
+            triples += name, former, seal.seal(self._secret, f"{key} {name}", content)
+        return not await self._link.call("EVAL", _SWAP, 1, key, *triples, patience=_PATIENCE)
+
+    async def finish_writes(self) -> None:
+        await self._writes.finish_present()
 
     async def close(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._writes.finish(), 2 * self.config.timeout)
+            await asyncio.wait_for(self._writes.finish(), self.config.timeout)
+        if self._writes:
+            log.warning("%d writes to %s are dropped", len(self._writes), self._link.name)
         await self._writes.cancel()
         await self._leases.tasks.cancel()
         await self._link.close()

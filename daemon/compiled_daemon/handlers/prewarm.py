@@ -152,6 +152,8 @@ async def run(
             await settle(index, await _warm(core, plan, outcomes[index], priority, cost))
 
     await asyncio.gather(*(drain() for _ in range(_AT_ONCE)))
+    if core.tier:
+        await core.tier.finish_writes()
     return tuple(outcomes)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sqlite3
 
 import msgspec
@@ -32,8 +33,11 @@ async def share_tuning(core: Core, caller: Caller, request: m.ShareTuning) -> m.
     caller.require_trust("publish or pull tuning results")
     if core.tier is None:
         raise RequestError(f"the shared tier is {core.tier_off or 'off: set `url` under [remote]'}")
-    stored, forged = await core.tier.tuning()
-    theirs: dict[str, Result] = {name: _decode(content) for name, content in stored.items()}
+    stored = await core.tier.tuning()
+    theirs: dict[str, Result] = {}
+    for name, record in stored.items():
+        with contextlib.suppress(msgspec.DecodeError):
+            theirs[name] = _decode(record.content or b"")
     ours = {
         _name(each): each
         for each in user_data(core, caller, await bind(core, caller, Query(), ()))
@@ -50,7 +54,10 @@ async def share_tuning(core: Core, caller: Caller, request: m.ShareTuning) -> m.
     if request.pull:
         await core.database.write(merge)
     else:
-        await core.tier.add_tuning({name: msgspec.msgpack.encode(r) for name, r in new.items()})
+        encoded = {name: msgspec.msgpack.encode(result) for name, result in new.items()}
+        if not await core.tier.add_tuning(encoded, stored):
+            return await share_tuning(core, caller, request)
     tuned = sum(isinstance(each, bundle.Tuned) for each in new.values())
-    warnings = (f"{forged} records are altered, or sealed with another secret",) * bool(forged)
+    text = "records were skipped: altered, sealed with another secret, or from a newer release"
+    warnings = (f"{len(stored) - len(theirs)} {text}",) * (len(stored) > len(theirs))
     return m.Bundled(BundleSummary(tuning=tuned, runtimes=len(new) - tuned, warnings=warnings))

@@ -187,3 +187,5 @@ class Life:
             await asyncio.wait(requests)
         await self._core.builder.flights.finish()
         await self._core.finishing.tasks.finish()
+        if self._core.tier:
+            await self._core.tier.finish_writes()
