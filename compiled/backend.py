@@ -39,7 +39,7 @@ class Task(NamedTuple):
     scratch: Path | None = None  # as given to `prepare`, if this process did call it
     may_load: bool = True  # the compiler may load what it made, and so run the source's code
     names: tuple[bytes, ...] = ()  # name expressions
-    includes: bool = True  # false if the source is known to include nothing
+    toolkit: bool = True  # search the compiler's own headers, after the folders
 
 
 class Product(Record, frozen=True):
@@ -58,6 +58,9 @@ class Backend(ABC):
     by_architecture: ClassVar = False
     """Whether it builds for an architecture's name, with or without such a device."""
     shares_process: ClassVar = True  # with other compilers
+    toolkit_names: ClassVar[tuple[bytes, ...]] = ()
+    """What its own headers include from each other, and so a caller's include folder can shadow."""
+    searches_system: ClassVar = False  # folders such as /usr/include, which no key covers
     reads_bom: ClassVar = True
     example: ClassVar[str] = ""  # of an architecture
 

@@ -9,11 +9,14 @@ import stat
 from compiled.records import File
 
 MAX_FILE = 256 << 20
+ANY_KIND = b"/./."  # after a path: only say whether a file or a folder is there
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 
 
 def read(path: bytes, piece: tuple[int, int] | None = None) -> File | None:
     try:
+        if path.endswith(ANY_KIND):
+            return File() if os.path.exists(path.removesuffix(ANY_KIND)) else None
         # Look before opening: to open a pipe or a device can block or have effects.
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):

@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
 _libc = ctypes.CDLL(None)
 _libc.dlopen.restype = ctypes.c_void_p
 
@@ -43,3 +44,7 @@ def mapped(name: bytes) -> list[bytes]:
 def loads(path: Path) -> bool:
     handle = _libc.dlopen(os.fsencode(path), os.RTLD_NOW)
     return bool(handle) and _libc.dlclose(ctypes.c_void_p(handle)) == 0
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, _SIGKILL)

@@ -14,8 +14,9 @@ import msgspec
 
 from compiled import backend, config, files, routines, selectors
 from compiled import messages as m
-from compiled.errors import CompiledError, CompilerCrashError, RequestError, unknown
+from compiled.errors import CompiledError, CompileError, CompilerCrashError, RequestError, unknown
 from compiled.records import DeviceRef
+from compiled.rtc import SOURCE_NAME
 from compiled.scan import BOM
 
 
@@ -62,7 +63,16 @@ def header_folders(headers: Mapping[bytes, bytes]) -> Iterator[tuple[bytes, ...]
 
 def build(request: m.Build) -> m.Built:
     request = resolve(request)
-    return (_here if backend.get(request.backend).shares_process else _in_a_child)(request)
+    compiler = backend.get(request.backend)
+    renames = compiler.by_architecture and request.name
+    try:
+        built = (_here if compiler.shares_process else _in_a_child)(request)
+    except CompileError as error:
+        if renames:
+            error.log = error.log.replace(SOURCE_NAME.decode(), os.fsdecode(request.name))
+        raise
+    log = built.log.replace(SOURCE_NAME, request.name) if renames else built.log
+    return msgspec.structs.replace(built, log=log)
 
 
 def _in_a_child(request: m.Build) -> m.Built:

@@ -27,6 +27,7 @@ class Device(Record, frozen=True):
     files: tuple[bytes, ...]  # the files that make up the compiler
     traits: tuple[str, ...]  # capabilities that the compiler sees
     board: str = ""  # where `name` is only the chip's
+    features: tuple[str, ...] = ()  # that the architecture's name can turn on or off
     # The daemon fills in the rest.
     id: str = ""  # such as "opencl:0"
     driver: str = ""  # digest of the compiler build

@@ -45,7 +45,12 @@ class RuntimeCompiler(Backend):
         for word in words:
             name, equals, value = word.partition(b"=")
             if name in self.architecture_options:
-                arch = (value if equals else next(words, b"?")).decode(errors="replace")
+                named = (value if equals else next(words, b"?")).decode(errors="replace")
+                if arch not in ("", named):
+                    raise RequestError(
+                        f"the options name {arch} and {named}; build for one at a time"
+                    )
+                arch = named
                 continue
             if name in _JOINED or word in _JOINED.values():
                 word = _JOINED.get(name, name) + (value if equals else next(words, b""))

@@ -55,7 +55,8 @@ def for_architecture(
     """For "native" and its forms, `selector` picks the GPU."""
     arch = arch.strip().lower()
     needs_gpu = backend.by_architecture and "native" in arch
-    local = select_gpus(backend, devices, selector)[0] if needs_gpu else None
+    named = backend.by_architecture and selector.strip().lower() not in ("all", arch)
+    local = select_gpus(backend, devices, selector)[0] if needs_gpu or named else None
     return backend.architecture(known, arch, local)
 
 

@@ -126,6 +126,16 @@ def test_architecture_among_the_options_is_the_same_build(daemon, rtc):
     assert rtc.build(daemon.client, PLAIN, options, arch=None).origin == "memory"
 
 
+def test_pinned_template(daemon, rtc):
+    write("k.cu", f"namespace ns {{ {TEMPLATE} }}")
+    name, shapes = "ns::fill<int>", "int32[1]"
+    where = "--backend", rtc.name, "--arch", rtc.arch, "--options=-DVALUE=1", "--shapes", shapes
+    daemon.cli("pin", "r", "k.cu", *where, "--name-expression", name, "--launch", f"{name}:1:1")
+    made = rtc.build(daemon.client, "", routine="r", shapes=compiled.shapes([shapes]))
+    assert (made.launches[0].kernel, list(made.lowered_names)) == (name, [name])
+    assert daemon.client.unpin("r") == 1
+
+
 def test_builds_locally_beside_opencl_without_a_daemon(rtc, context):
     compiled.get_or_build(context, kernel(1))
     made = rtc.build(compiled.Client(), TEMPLATE, "-DVALUE=1", name_expressions=["fill<int>"])
@@ -144,6 +154,35 @@ def test_cuda_forms_and_toolkit_headers(daemon):
     assert lto.binary.startswith(b"\xed\x43\x4e\x7f") and lto.lowered_names == ptx.lowered_names
     with pytest.raises(compiled.RequestError, match="nvJitLink"):
         compiled.load_cuda(lto)
+
+
+def test_cuda_include_spellings_and_digit_separators(daemon):
+    write("a/v.h", "#define VALUE 0x1234567"), write("b/v.h", "#define VALUE 0x7654321")
+    source = "constexpr int n = 0xA'B; \n/*\n*/ #include <v.h>\n" + PLAIN
+    assert holds(installed(CUDA).build(daemon.client, source, ["-I=a", "-Ib"]), 0x1234567)
+
+
+def test_header_that_shadows_one_which_the_toolkit_includes(daemon):
+    client, source = compiled.Client(daemon.socket), "#include <cuda/std/climits>\n" + PLAIN
+    write("over/unrelated.h", "")
+    assert not installed(CUDA).build(client, source, "-Iover -DVALUE=1").passed_through
+    write("over/cuda/std/detail/__config", "#error shadowed")
+    with pytest.raises(compiled.CompileError, match="shadowed"):
+        CUDA.build(client, source, "-Iover -DVALUE=1")
+    whole = f"#if 0\n#include <absent.h>\n#endif\n#include <nv/v.h>\n{PLAIN}"
+    assert not CUDA.build(client, whole, headers={"nv/v.h": "#define VALUE 1"}).passed_through
+
+
+def test_hip_headers_from_cpath_are_in_the_key(daemon, monkeypatch, tmp_path):
+    monkeypatch.setenv("CPATH", str(tmp_path / "inc"))
+    source = f"#if __has_include(<v.h>)\n#include <v.h>\n#endif\n{PLAIN}"
+    with pytest.raises(compiled.UnservableError, match=r"may have v\.h"):
+        installed(HIP).build(daemon.client, source)
+    for value in 0x1234567, 0x7654321:
+        write("inc/v.h", f"#define VALUE {value}")
+        assert holds(HIP.build(daemon.client, source), value)
+    with pytest.raises(compiled.RequestError, match="no xnack setting"):
+        HIP.build(daemon.client, source, arch="gfx1030:xnack+")
 
 
 def test_hip_crash_takes_only_its_worker_and_system_headers_are_not_cached(daemon):

@@ -11,7 +11,7 @@ import pytest
 
 from compiled_daemon.caches import entry as entries
 from tests.daemons import Wire
-from tests.support import kernel, other_pocl, require_of_kernel, wait_until, write
+from tests.support import endless, kernel, other_pocl, require_of_kernel, wait_until, write
 
 TWO_KERNELS = kernel(7, "kernel void other(global float *x) { *x = 1; }")
 
@@ -26,7 +26,8 @@ def codegen(daemon, *command, **variables):
 @pytest.mark.parametrize("driver", ["pocl", "other-pocl"])
 def test_herd_compiles_a_launch_once(new_daemon, c_program, tmp_path, driver):
     variables = {} if driver == "pocl" else {"OCL_ICD_VENDORS": other_pocl()}
-    daemon, command = new_daemon(), (c_program("builds.c"), write(tmp_path / "k.cl", TWO_KERNELS))
+    daemon = new_daemon(**variables)
+    command = c_program("builds.c"), write(tmp_path / "k.cl", TWO_KERNELS)
     with ThreadPoolExecutor() as pool:
         assert not any(pool.map(lambda _: codegen(daemon, *command, **variables), range(4)))
     assert daemon.counted("compiles", "launch_compiles") == (1, 1)
@@ -80,6 +81,16 @@ def test_caller_does_not_wait_for_a_worker_to_start(new_daemon, c_program, tmp_p
     daemon.restart()
     assert codegen(daemon, c_program("builds.c"), write(tmp_path / "k.cl", kernel(7)))
     wait_until(lambda: daemon.counted("launch_compiles"))
+
+
+def test_no_launch_waits_behind_other_builds(new_daemon, c_program, tmp_path):
+    daemon = new_daemon("workers = 1\n[limits]\ndrain_time = 0")
+    daemon.client.compile(kernel(7), export=False)
+    with Wire(daemon.socket) as wire:
+        wire.send(1, type="build", source=endless().encode())
+        wait_until(lambda: daemon.stats()["building"])
+        for _ in range(2):
+            assert codegen(daemon, c_program("builds.c"), write(tmp_path / "k.cl", kernel(7)))
 
 
 def test_it_can_be_turned_off_and_a_cache_that_is_off_stays_empty(new_daemon, c_program, tmp_path):

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from compiled import rtc
-from compiled.backend import Product, Task
+from compiled.backend import Options, Product, Task
 from compiled.errors import UnservableError
 from compiled.records import Device, KernelInfo
 from compiled.scan import BOM
@@ -38,6 +38,18 @@ class Cuda(rtc.RuntimeCompiler):
     platform = "NVRTC"
     vendor = "NVIDIA Corporation"
     reads_bom = False
+    toolkit_names = (
+        *(
+            b"cooperative_groups",
+            b"cooperative_groups.h",
+            b"crt",
+            b"cub",
+            b"cuda",
+            b"nv",
+            b"thrust",
+        ),
+        *(b"cuda_%s.h" % each for each in (b"bf16", b"fp16", b"fp4", b"fp6", b"fp8", b"pipeline")),
+    )
     example = "sm_90"
     architecture_options = (b"-arch", b"--gpu-architecture")
     supported = (
@@ -48,6 +60,10 @@ class Cuda(rtc.RuntimeCompiler):
     loading_variables = (b"LD_LIBRARY_PATH", b"CUDA_HOME", b"CUDA_PATH")
     selecting_variables = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
     variables = (*loading_variables, *selecting_variables, b"NVRTC_", b"__NVRTC_")
+
+    def parse(self, given: bytes | Sequence[bytes]) -> Options:
+        options = super().parse(given)  # NVRTC also takes -I=folder
+        return options._replace(folders=tuple(each.removeprefix(b"=") for each in options.folders))
 
     def has_hardware(self) -> bool:
         return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
@@ -119,7 +135,7 @@ class Cuda(rtc.RuntimeCompiler):
         lto = form == "lto" or not {b"-dlto", b"--dlink-time-opt"}.isdisjoint(task.flags)
         options = [f"-arch={'sm' if form == 'sm' else 'compute'}_{number}".encode()]
         options += (b"-I" + folder for folder in task.folders)
-        toolkit = _toolkit(task.scratch) if task.includes else ()
+        toolkit = _toolkit(task.scratch) if task.toolkit else ()
         options += (b"-I" + os.fsencode(folder) for folder in toolkit)
         options += [b"-dlto"] * (form == "lto" and b"-dlto" not in task.flags) + list(task.flags)
         source = task.source.removeprefix(BOM)
@@ -131,14 +147,20 @@ class Cuda(rtc.RuntimeCompiler):
             log = _output(program, "ProgramLog").rstrip(b"\0")
             for folder in toolkit:
                 log = log.replace(os.fsencode(folder), b"<toolkit>")
+            if task.scratch and re.search(rb"(?m)^<toolkit>.*open source file", log):
+                raise UnservableError(
+                    "the toolkit needs a header of the caller's", reason="system-header"
+                )
             if status.name.endswith(("COMPILATION", "INVALID_OPTION", "EXPRESSION_NOT_VALID")):
                 raise self.rejected(log, options=status.name.endswith("OPTION"))
             if status:
                 text = f"NVRTC failed with {status.name}: {log.decode(errors='replace')}"
                 raise UnservableError(text, reason="driver-error")
             ptx = _output(program, "PTX")
-            binary = ptx if form == "compute" and not lto else b""
-            binary = binary or _output(program, "LTOIR" if lto else "CUBIN")
+            kind = "LTOIR" if lto else "PTX" if form == "compute" else "CUBIN"
+            optix = not {b"-optix-ir", b"--optix-ir"}.isdisjoint(task.flags)
+            if not (binary := _output(program, "OptiXIR" if optix else kind)):
+                raise self.rejected(log + b"\nthese options leave no binary", options=True)
             lowered = {
                 each.decode(): nvrtc.nvrtcGetLoweredName(program, each)[1].decode()
                 for each in task.names

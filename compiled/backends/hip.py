@@ -14,7 +14,8 @@ import msgspec
 
 from compiled import rtc
 from compiled.backend import Environment, Product, Task
-from compiled.errors import UnservableError
+from compiled.errors import RequestError, UnservableError
+from compiled.options import extend
 from compiled.records import Device, KernelInfo
 from compiled.scan import BOM, Scan, scan
 
@@ -22,6 +23,7 @@ from compiled.scan import BOM, Scan, scan
 _LIBRARIES = [f"lib{name}.so{v}" for name in ("hiprtc", "amdhip64") for v in ("", ".7", ".6", ".5")]
 _ARCHITECTURE = r"(gfx[\w-]+)(?::sramecc[+-])?(?::xnack[+-])?"
 _INVALID_OPTION, _COMPILATION, _LINKING = 5, 6, 12
+_SEARCH_PATHS = b"CPATH", b"CPLUS_INCLUDE_PATH"
 _FILE_NAME = b"compiled-source"
 
 
@@ -30,6 +32,7 @@ class Hip(rtc.RuntimeCompiler):
     platform = "HIP RTC"
     vendor = "Advanced Micro Devices, Inc."
     shares_process = False  # its clang and an OpenCL driver's mix up their symbols, and crash
+    searches_system = True
     example = "gfx90a"
     architecture_options = (b"--offload-arch", b"--gpu-architecture", b"--amdgpu-target")
     supported = (
@@ -46,8 +49,18 @@ class Hip(rtc.RuntimeCompiler):
     variables = (
         *loading_variables,
         *selecting_variables,
-        *(b"HIPRTC_", b"AMD_COMGR_", b"HIP_DEVICE_LIB_PATH", b"CPATH", b"CPLUS_INCLUDE_PATH"),
+        *(b"HIPRTC_", b"AMD_COMGR_", b"HIP_DEVICE_LIB_PATH", *_SEARCH_PATHS),
     )
+
+    def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        """The caller reads these folders for the snapshot, and workers never hear of them."""
+        paths = filter(None, map(os.environb.get, _SEARCH_PATHS))
+        return extend(given, tuple(b"-I" + (f or b".") for path in paths for f in path.split(b":")))
+
+    def relevant(self, environment: Environment) -> Environment:
+        return tuple(
+            each for each in super().relevant(environment) if not each.startswith(_SEARCH_PATHS)
+        )
 
     def steering(self, device: Device, environment: Environment) -> Environment:
         result = super().steering(device, environment)
@@ -69,7 +82,11 @@ class Hip(rtc.RuntimeCompiler):
         # Checked here, since HIP RTC dies of an architecture that it does not know.
         name = local.architecture if local and name == "native" else name
         match = re.fullmatch(_ARCHITECTURE, name)
-        return self.variant(known, match[1] if match else "", name)
+        device = self.variant(known, match[1] if match else "", name)
+        if lacking := {each[:-1] for each in name.split(":")[1:]} - set(device.features):
+            text = f"the architecture {name!r} has no {min(lacking)} setting; leave that out"
+            raise RequestError(text, reason="unknown-architecture")
+        return device
 
     def own_header(self, name: bytes) -> bool:
         plain = name.startswith(b"hip/") and b".." not in name
@@ -88,11 +105,11 @@ class Hip(rtc.RuntimeCompiler):
             found = libraries.mapped(rb"libamd_comgr")
         if not found:
             raise _missing("libamd_comgr")
-        comgr, count, isa, names = CDLL(os.fsdecode(found[0])), c_size_t(), c_char_p(), []
+        comgr, count, isa, names = CDLL(os.fsdecode(found[0])), c_size_t(), c_char_p(), {}
         comgr.amd_comgr_get_isa_count(byref(count))
         for index in range(count.value):
             comgr.amd_comgr_get_isa_name(c_size_t(index), byref(isa))
-            names.append((isa.value or b"").decode().partition("--")[2])
+            names[(isa.value or b"").decode().partition("--")[2]] = _features(comgr, isa)
         own = _file()
         files = [own, found[0], libraries.holding("LLVMContextCreate", found[0])]
         files += (bytes(each) for each in Path(os.fsdecode(own)).parent.glob("libhiprtc-b*.so.?"))
@@ -100,7 +117,10 @@ class Hip(rtc.RuntimeCompiler):
         version = os.fsdecode(os.path.realpath(own)).partition(".so.")[2]
         headers = rtc.tree_digest(_headers())
         files += map(bytes, _headers())
-        return [self.describe(name, version, files, headers) for name in names]
+        return [
+            msgspec.structs.replace(self.describe(name, version, files, headers), features=features)
+            for name, features in names.items()
+        ]
 
     def devices(self) -> list[Device]:
         if not self.has_hardware():
@@ -158,6 +178,18 @@ class Hip(rtc.RuntimeCompiler):
                 lowered[expression.decode()] = name.value.decode()
         kernels = dict.fromkeys(re.findall(rb"\0([\w$]+)\.kd(?=\0)", binary))  # descriptors
         return Product(binary, log, tuple(KernelInfo(k.decode()) for k in kernels), lowered)
+
+
+def _features(comgr: Any, isa: object) -> tuple[str, ...]:
+    from ctypes import byref, c_uint64
+
+    about, features, found = c_uint64(), c_uint64(), c_uint64()
+    look_up = comgr.amd_comgr_metadata_lookup
+    if comgr.amd_comgr_get_isa_metadata(isa, byref(about)) or look_up(
+        about, b"Features", byref(features)
+    ):
+        return ()
+    return tuple(n for n in ("sramecc", "xnack") if not look_up(features, n.encode(), byref(found)))
 
 
 def _missing(what: str) -> UnservableError:

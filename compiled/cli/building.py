@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from compiled import backend as backends
 from compiled import config as configs
 from compiled import messages as m
 from compiled.artifact import Artifact, Spec
@@ -30,7 +31,7 @@ _BY_ENDING = {".cu": "cuda", ".hip": "hip"}
 
 @click.command()
 @click.argument("files", nargs=-1, required=True)
-@click.option("--backend", help="opencl, cuda or hip. By default from the file's ending.")
+@click.option("--backend", help="opencl, cuda or hip. By default from --arch, or the ending.")
 @click.option("--device", help="The device to build for. The first by default.")
 @click.option("--arch", help="The architecture to build for, where no device is needed.")
 @click.option("--options", default="", help='Compiler options, as in --options="-DN=4".')
@@ -54,7 +55,8 @@ def build(
         source = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
         # As with any compiler, a file finds the headers that lie beside it.
         beside = (b"-I", os.fsencode(folder)) if (folder := os.path.dirname(file)) else ()
-        compiler = backend or _BY_ENDING.get(Path(file).suffix, "opencl")
+        named = (n for n in backends.names() if backends.get(n).names_architecture(arch or ""))
+        compiler = backend or next(named, _BY_ENDING.get(Path(file).suffix, "opencl"))
         given = source, beside + split(options), compiler, device, arch
         specs.append(Spec(*given, name=file, name_expressions=names))
     with Client() as client:
@@ -120,6 +122,8 @@ def prewarm(
     as_json: bool,
 ) -> None:
     """Build every routine for every device, and return when all is stored."""
+    if arch and (catalogue or recorded or clblast) and not config:
+        raise RequestError("--arch is for the CUDA and HIP routines of a config")
     started = time.monotonic()
     outcomes: list[Outcome] = []
     with Client(config=config) as client, progress_bar() as on_progress:

@@ -195,7 +195,8 @@ def _print_pins(found: Iterable[PinEntry], as_json: bool) -> None:
 )
 @click.option("--options", default="", help="Compiler options.")
 @click.option("--backend", default="opencl", show_default=True)
-@_device
+@click.option("--name-expression", "names", multiple=True, help="A template to instantiate.")
+@click.option("--device", "--arch", help="The device or architecture. The first by default.")
 @json_option
 def pin(
     routine: str,
@@ -204,13 +205,14 @@ def pin(
     launches: tuple[str, ...],
     options: str,
     backend: str,
+    names: tuple[str, ...],
     device: str | None,
     as_json: bool,
 ) -> None:
     """Serve a hand-written source for a routine, shapes and device."""
     parsed = []
     for text in launches:
-        kernel, *sizes = text.split(":")
+        kernel, *sizes = re.split(r"(?<!:):(?!:)", text)
         if len(sizes) not in (1, 2):
             raise RequestError(f'expected a launch such as "gemm:256,256:16,16", not {text!r}')
         parsed.append(Launch(kernel, *map(_numbers, sizes)))
@@ -218,7 +220,14 @@ def pin(
     source, wanted = Path(file).read_bytes(), tensors.parse(shapes)
     with Client() as client:
         made = client.pin(
-            routine, wanted, source, parsed, options=flags, backend=backend, device=device
+            routine,
+            wanted,
+            source,
+            parsed,
+            options=flags,
+            backend=backend,
+            device=device,
+            name_expressions=names,
         )
     _print_pins([made], as_json)
 

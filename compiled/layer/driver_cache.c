@@ -107,13 +107,13 @@ bool finds_launch_folder(const Message *built) {
 }
 
 /* PoCL compiles a kernel for each local size, and for whether the offset is zero and the grid is
- * small. 0 stands for a size that no device has. */
+ * small. 0 stands for sizes that are left to the driver. */
 static uint64_t shape_of(cl_uint dimensions, const size_t *offset, const size_t *global,
                          const size_t *local) {
   uint64_t shape = 0, at_origin = 1, small = 1;
   for (cl_uint i = 0; i < 3; i++) {
     size_t size = i < dimensions ? local[i] : 1;
-    if (!size || size > UINT16_MAX) return 0;
+    if (!size || size > UINT16_MAX || (i < dimensions && global[i] % size)) return 0;
     shape |= (uint64_t)size << 16 * i;
     at_origin &= i >= dimensions || !offset || !offset[i];
     small &= i >= dimensions || global[i] < SMALL_GRID;

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from compiled import driver_cache
+from compiled import driver_cache, libraries
 from compiled.backends.opencl import driver, pocl
 from compiled.records import Device
 
@@ -22,12 +22,16 @@ def launch_code(
 ) -> bytes:
     """The file of PoCL's cache at `path`; empty if it could not be made."""
     context = driver.context_for(device)
+    parent = os.getpid()
     kernel, shape = path.split("/")[-3:-1]
     with warnings.catch_warnings(action="ignore"):  # PoCL's one thread sleeps, and holds no lock
         child = os.fork()
     if not child:
         status = 1
         try:
+            libraries.die_with_parent()
+            if os.getppid() != parent:
+                os._exit(1)
             program = driver.load(context, context.devices, [binary], flags)
             kernels = str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
             export = functools.partial(program.get_info, cl.program_info.BINARY_SIZES)

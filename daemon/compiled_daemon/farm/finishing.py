@@ -60,15 +60,17 @@ class Finishing:
     async def launch_code(self, served: Served, entry: Entry, path: str, wait: bool) -> bytes:
         """Empty if the caller should compile by itself; the next one will find it stored."""
         key = entry.meta.digest, path
-        if key not in self._pending:
-            if not self._may_make(entry, path):
-                return b""
-            # A caller must not wait longer than its own driver would take.
-            free = len(self._queues.running) < self._queues.budget
-            ready = wait and free and self._pool.has_idle(served.target.worker_for(served.uid))
+        # A caller must not wait longer than its own driver would take.
+        free = len(self._queues.running) < self._queues.budget
+        if key in self._pending:
+            ticket = self._pending[key][1]
+            wait &= ticket.priority is not Priority.BACKGROUND and (free or bool(ticket.started))
+        elif self._may_make(entry, path):
             priority = Priority.PREWARM if wait else Priority.BACKGROUND
             self._start(key, served, priority, functools.partial(self._make, served, entry, path))
-            wait = ready
+            wait &= free and self._pool.has_idle(served.target.worker_for(served.uid))
+        else:
+            wait = False
         if not wait:
             return b""
         task, ticket = self._pending[key]

@@ -64,6 +64,12 @@ def worker_environment(own: Mapping[bytes, bytes], wanted: Environment) -> dict[
     return result | dict.fromkeys(ones, b"1")
 
 
+def _resident(pid: int | str) -> int:
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/statm") as file:
+        return int(file.read().split()[1]) * _PAGE
+    return 0
+
+
 class ProcessWorker:
     """A process that starts at the first call."""
 
@@ -133,12 +139,11 @@ class ProcessWorker:
 
     def _enforce(self, limits: Limits, deadline: float, building: bool) -> None:
         assert self._process
-        with (
-            contextlib.suppress(OSError, IndexError),
-            open(f"/proc/{self._process.pid}/statm") as f,
-        ):
-            self._size = int(f.read().split()[1]) * _PAGE
-        if building and self._size > limits.build_memory:
+        pid, children = self._process.pid, []
+        with contextlib.suppress(OSError):
+            children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        self._size = _resident(pid) or self._size
+        if building and max([self._size, *map(_resident, children)]) > limits.build_memory:
             what, key = f"memory limit of {show_size(limits.build_memory)}", "memory"
         elif time.monotonic() > deadline:
             what, key = (

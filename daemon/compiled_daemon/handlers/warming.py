@@ -58,13 +58,15 @@ async def _items(core: Core, caller: Caller, request: m.Prewarm) -> list[Item]:
 def _for_architectures(routines: Sequence[Routine], names: Sequence[str]) -> tuple[Routine, ...]:
     result, unused = [], set(names)
     for routine in routines:
-        if own := tuple(n for n in names if backends.get(routine.backend).names_architecture(n)):
+        backend = backends.get(routine.backend)
+        native = ["native"] * backend.by_architecture
+        if own := tuple(n for n in names if backend.names_architecture(n) or n in native):
             routine = msgspec.structs.replace(routine, architectures=own)
             unused -= set(own)
         result.append(routine)
     if unused:
         raise RequestError(
-            f"no routine can be built for {min(unused)!r}: sm_*, compute_* and lto_* need one with "
-            'backend = "cuda", and gfx* one with backend = "hip"'
+            f"no routine can be built for {min(unused)!r}: CUDA routines take sm_90, compute_90, "
+            "lto_90 and the like, and HIP routines such names as gfx90a"
         )
     return tuple(result)

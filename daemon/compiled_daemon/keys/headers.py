@@ -17,6 +17,7 @@ from cachetools import LRUCache
 
 from compiled.config import Limits
 from compiled.errors import UnservableError
+from compiled.files import ANY_KIND
 from compiled.records import File
 from compiled.scan import Include, Scan, scan
 from compiled.units import show_size
@@ -71,6 +72,7 @@ class Headers:
     looked: dict[Place, File | None] = field(default_factory=dict)
     absent: set[bytes] = field(default_factory=set)  # names that were found nowhere
     names_itself: bool = False
+    tested_absent: set[bytes] = field(default_factory=set)  # by __has_include
 
 
 async def scanned(text: bytes, what: bytes, digest: bytes | None = None) -> Scan:
@@ -87,7 +89,7 @@ async def scanned(text: bytes, what: bytes, digest: bytes | None = None) -> Scan
 
 async def gather(source: Scan, search: Search, read: Reader, limits: Limits) -> Headers:
     result = Headers(names_itself=source.names_itself)
-    looked, seen, tested, size = result.looked, set(), set(), 0
+    looked, seen, size = result.looked, set(), 0
     pending: list[tuple[Place | None, Scan]] = [(None, source)]
     while pending:
         wanted = [
@@ -120,12 +122,17 @@ async def gather(source: Scan, search: Search, read: Reader, limits: Limits) -> 
             pending.append((place, await scanned(file.content, path)))
             result.names_itself |= pending[-1][1].names_itself
         for include, places in wanted:
-            if include.tested:
-                tested.add(include.name)
-            elif not any(looked[place] for place in places):
-                result.absent.add(include.name)
-    result.absent -= tested
+            if not any(looked[place] for place in places):
+                (result.tested_absent if include.tested else result.absent).add(include.name)
+    result.absent -= result.tested_absent
     return result
+
+
+async def shadows(names: Sequence[bytes], search: Search, read: Reader) -> bool:
+    """Whether the caller has a file or a folder of one of these names on its search path."""
+    paths = [os.path.join(folder, name) for folder in search.folders for name in names]
+    given = any(name.partition(b"/")[0] in names for name in search.given)
+    return given or any(await read([path + ANY_KIND for path in paths]))
 
 
 def _too_many(what: str, key: str) -> UnservableError:

@@ -112,7 +112,7 @@ class Inventory:
         """That device of the view, under other steering variables."""
         kept = set(view.profile.environment) - set(view.target(device).steering)
         other = await self.view(view.backend, (*kept, *steering), caller)
-        return other.choose(device.id, device.architecture if device.index < 0 else None)
+        return other.choose(device.architecture if device.index < 0 else device.id)
 
     async def views(
         self, environment: Environment, caller: Caller, names: Sequence[str] = ()

@@ -82,7 +82,14 @@ class Snapshots:
         )
         found.names_itself |= names_itself
         job, renames = mirror.arrange(backend, source, options, search, found)
-        job = msgspec.structs.replace(job, names=names)
+        compiler = backends.get(backend)
+        if compiler.searches_system and (unsure := found.tested_absent):
+            text = f"the compiler's own folders may have {os.fsdecode(min(unsure))}"
+            raise UnservableError(text, reason="system-header")
+        # The compiler's own headers are not scanned, so what they include is not in the snapshot.
+        shadowed = bool(compiler.toolkit_names and (found.absent or found.tested_absent))
+        shadowed = shadowed and await headers.shadows(compiler.toolkit_names, search, read)
+        job = msgspec.structs.replace(job, names=names, without_toolkit=shadowed)
         snapshot = Snapshot(job, digest_of(job), renames, needed)
         if _size(snapshot) <= _REMEMBERED_BYTES:
             self._last[key] = snapshot

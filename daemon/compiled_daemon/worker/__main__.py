@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import ctypes
 import os
 import resource
-import signal
 import socket
 from pathlib import Path
 
-from compiled import codec
+from compiled import codec, libraries
 from compiled import messages as m
 from compiled_daemon.worker import confine
 from compiled_daemon.worker.compiler import Compiler
 from compiled_daemon.worker.jobs import TO_WORKER, Probe
-
-_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
@@ -28,7 +24,7 @@ def main() -> None:
     parser.add_argument("--hide", type=Path, action="append", help="confine, and hide this")
     given = parser.parse_args()
 
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    libraries.die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     confine.yield_to_hits()
     if given.background:

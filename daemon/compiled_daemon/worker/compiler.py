@@ -14,7 +14,7 @@ from compiled import backend as backends
 from compiled import messages as m
 from compiled.backend import Product, Task
 from compiled.errors import CompiledError, CompileError, UnservableError
-from compiled.scan import BOM
+from compiled.scan import BOM, scan
 from compiled_daemon.worker.jobs import (
     ClblastPrograms,
     CompareBinaries,
@@ -81,12 +81,20 @@ class Compiler:
             self._scratch,
             order.may_load,
             job.names,
-            includes=bool(job.files or job.absent) or b"include" in job.source,
+            toolkit=not (
+                job.without_toolkit or (self._backend.toolkit_names and scan(job.source).closed)
+            ),
         )
         try:
             self._lay_out(job)
             with contextlib.chdir(self._path(job.cwd)):
                 return self._compile_guarded(job, task)
+        except CompileError as error:
+            lacking = job.without_toolkit and "open source file" in error.log
+            if lacking or "': Permission denied" in error.log:
+                text = "the source needs a header that the worker must not use"
+                raise UnservableError(text, reason="system-header") from None
+            raise
         finally:
             shutil.rmtree(self._root, ignore_errors=True)
 

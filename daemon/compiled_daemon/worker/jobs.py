@@ -23,6 +23,7 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True):
     directories: tuple[bytes, ...] = ()
     absent: tuple[bytes, ...] = ()  # include names that the caller has nowhere
     names: tuple[bytes, ...] = ()  # name expressions
+    without_toolkit: bool = False  # the caller has its own copy of some of those headers
 
     @property
     def size(self) -> int:
