@@ -110,12 +110,8 @@ def _here(request: m.Build) -> m.Built:
         wanted = None
     options = compiler.parse(request.options)
     routines.check_name_expressions(compiler, request.names)
-    known, selector = compiler.architectures(), wanted or "all"
     arch = routines.chosen_arch(request.arch, options.arch)
-    if arch := arch or (selector if compiler.names_architecture(selector) else None):
-        device = selectors.for_architecture(compiler, devices, known, arch, selector)
-    else:
-        device = selectors.select_gpus(compiler, devices, selector)[0]
+    device = selectors.pick(compiler, devices, compiler.architectures(), wanted, arch)
     started = time.monotonic()
     with header_folders(request.headers) as folders:
         task = backend.Task(device, request.source, options.flags, folders + options.folders)

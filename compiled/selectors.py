@@ -49,18 +49,31 @@ def select(devices: Sequence[Device], selector: str | None) -> list[Device]:
     return found
 
 
-def for_architecture(
-    backend: Backend, devices: Sequence[Device], known: Sequence[Device], arch: str, selector: str
+def pick(
+    backend: Backend,
+    devices: Sequence[Device],
+    known: Sequence[Device],
+    selector: str | None,
+    arch: str | None,
 ) -> Device:
-    """For "native" and its forms, `selector` picks the GPU."""
-    arch = arch.strip().lower()
-    needs_gpu = backend.by_architecture and "native" in arch
-    named = backend.by_architecture and selector.strip().lower() not in ("all", arch)
-    local = select_gpus(backend, devices, selector)[0] if needs_gpu or named else None
+    """What one build is for: an architecture if either argument names one, and else a device.
+
+    `known` are the compiler's architectures. For "native" and its forms, `selector` picks the GPU.
+    """
+    selector = selector or "all"
+    if not (arch or backend.names_architecture(selector)):
+        return _select_gpus(backend, devices, selector)[0]
+    arch = (arch or selector).strip().lower()
+    needs_gpu = "native" in arch or selector.strip().lower() not in ("all", arch)
+    local = (
+        _select_gpus(backend, devices, selector)[0]
+        if backend.by_architecture and needs_gpu
+        else None
+    )
     return backend.architecture(known, arch, local)
 
 
-def select_gpus(backend: Backend, devices: Sequence[Device], selector: str) -> list[Device]:
+def _select_gpus(backend: Backend, devices: Sequence[Device], selector: str) -> list[Device]:
     """As `select`, for one back end, whose cure for a lack of devices may be another."""
     if backend.by_architecture and not devices:
         raise RequestError(

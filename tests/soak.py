@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -115,7 +116,7 @@ class Soak:
             subprocess.run(
                 ["dd", "if=/dev/zero", f"of={ballast}", "bs=64k", "count=1000"], capture_output=True
             )
-            subprocess.run(["sleep", "0.5"])
+            time.sleep(0.5)
             ballast.unlink()
 
     async def phase(self, requests, faults):

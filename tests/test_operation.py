@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 import subprocess
 import urllib.request
 from pathlib import Path
 
 import compiled
 from tests.daemons import Wire
+from tests.servers import free_port
 from tests.support import endless, kernel, require_root, result_of, wait_until, write
 
 
@@ -71,8 +71,7 @@ def test_metrics_are_off_until_a_port_is_set(new_daemon, daemon):
     listening = Path("/proc/net/tcp").read_text().split()
     sockets = (os.readlink(each) for each in Path(f"/proc/{daemon.process.pid}/fd").iterdir())
     assert not any(name[8:-1] in listening for name in sockets if name.startswith("socket:"))
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = free_port()
     watched = new_daemon(f"[metrics]\nport = {port}")
     watched.client.compile(kernel(1), export=False)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -56,7 +56,7 @@ class Pool:
 
     async def call_once(self, profile: Profile, message: m.Message) -> m.Message:
         """In a worker that has done nothing else, and will do nothing else."""
-        worker = self._spawn(profile)
+        worker = self._new(profile, disposable=True)
         try:
             return await self._attempt(profile, worker, message)
         finally:
@@ -107,23 +107,15 @@ class Pool:
                 return worker
         return self._new(profile)
 
-    def _new(self, profile: Profile) -> Worker:
+    def _new(self, profile: Profile, *, disposable: bool = False) -> Worker:
+        if self._closed:
+            raise UnservableError("the daemon is stopping", reason="stopping")
         # The daemon has one environment, and cannot load a driver a second time.
         backend = backends.get(profile.backend)
         own = backend.relevant(self.environment)
         same = (profile.environment, profile.generation, profile.guest) == (own, 0, None)
-        if (
-            self.config.isolation == "thread"
-            and same
-            and backend.shares_process
-            and not self._closed
-        ):
+        if self.config.isolation == "thread" and same and backend.shares_process and not disposable:
             return ThreadWorker(profile, self._scratch)
-        return self._spawn(profile)
-
-    def _spawn(self, profile: Profile) -> Worker:
-        if self._closed:
-            raise UnservableError("the daemon is stopping", reason="stopping")
         self._counters.workers_started += 1
         return ProcessWorker(profile, self._scratch, self._own, self._hidden())
 

@@ -51,7 +51,7 @@ class _Node:
             backend = backends.get(wanted.backend)
             arch = wanted.architecture if backend.by_architecture else None
             view = await self._inventory.view(backend, self._pool.environment, DAEMON)
-            for device in [view.for_architecture(arch)] if arch else view.devices:
+            for device in [view.pick(arch=arch)] if arch else view.devices:
                 target = await self._inventory.steered(view, device, wanted.steering, DAEMON)
                 if target and target.compiler == wanted.compiler:
                     return target

@@ -21,7 +21,6 @@ from compiled import messages as m
 from compiled import tuning
 from compiled.errors import CompiledError, RequestError, UnservableError
 from compiled.records import BundleSummary, TuningEntry
-from compiled.routines import check_name_expressions
 from compiled.scan import scan
 from compiled.version import __version__
 from compiled_daemon import bundle
@@ -166,7 +165,7 @@ async def _present(
         present.update(device.kind for device in view.devices)
         for *_, device in kinds:
             with contextlib.suppress(RequestError):
-                present.add(view.for_architecture(device).kind)
+                present.add(view.pick(arch=device).kind)
     return present
 
 
@@ -237,9 +236,9 @@ def admissible(caller: Caller, record: bundle.Record) -> bool:
         return True
     job = record.job
     try:
-        options = backends.get(job.backend).parse(job.flags)
-        check_plain(job.source, options)
-        check_name_expressions(backends.get(job.backend), job.names)
+        compiler = backends.get(job.backend)
+        options = compiler.parse(job.flags)
+        check_plain(compiler, job.source, options, job.names)
     except CompiledError:
         return False
     bare = msgspec.structs.replace(

@@ -88,7 +88,7 @@ def _devices(view: View, routine: Routine) -> list[Device]:
     if routine.architectures:
         return list(
             dict.fromkeys(
-                view.for_architecture(arch, gpu)
+                view.pick(gpu, arch)
                 for arch in routine.architectures
                 for gpu in ("native" in arch and [d.id for d in view.devices]) or ["all"]
             )

@@ -53,7 +53,7 @@ async def _targets(
     view = await core.inventory.view(backend, environment, caller)
     targets = {}
     arch = details.architecture if backend.by_architecture else None
-    for device in [view.for_architecture(arch)] if arch else _heirs(view.devices, details):
+    for device in [view.pick(arch=arch)] if arch else _heirs(view.devices, details):
         if target := await core.inventory.steered(view, device, details.steering, caller):
             targets[device.kind] = target
     return list(targets.values())

@@ -12,7 +12,7 @@ import msgspec
 from cachetools import LRUCache
 
 from compiled import backend as backends
-from compiled.backend import Options
+from compiled.backend import Backend, Options
 from compiled.config import Limits
 from compiled.errors import UnservableError
 from compiled.records import File
@@ -75,14 +75,13 @@ class Snapshots:
             needed.update((path, known[path]) for path in paths)
             return [known[path] for path in paths]
 
-        check_name_expressions(backends.get(backend), names)
-        names_itself = check_plain(source, options)
+        compiler = backends.get(backend)
+        names_itself = check_plain(compiler, source, options, names)
         found = await headers.gather(
             await headers.scanned(source, b"the source", digest), search, read, self.limits
         )
         found.names_itself |= names_itself
         job, renames = mirror.arrange(backend, source, options, search, found)
-        compiler = backends.get(backend)
         if compiler.searches_system and (unsure := found.tested_absent):
             text = f"the compiler's own folders may have {os.fsdecode(min(unsure))}"
             raise UnservableError(text, reason="system-header")
@@ -100,8 +99,9 @@ def _size(snapshot: Snapshot) -> int:
     return snapshot.job.size + sum(len(path) + 200 for path in snapshot.read) + 2000
 
 
-def check_plain(source: bytes, options: Options) -> bool:
+def check_plain(compiler: Backend, source: bytes, options: Options, names: Sequence[bytes]) -> bool:
     """Refuse what is no plain source with plain options. Says whether an option uses __FILE__."""
+    check_name_expressions(compiler, names)
     if source.startswith(_SPIRV):
         raise UnservableError("SPIR-V is left to the driver", reason="spir-v")
     if options.unsupported:

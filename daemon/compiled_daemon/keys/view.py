@@ -68,7 +68,7 @@ class View:
         self._targets: LRUCache[object, Target] = LRUCache(256)
 
     def target(self, device: Device) -> Target:
-        steering = backends.get(device.backend).steering(device, self.profile.environment)
+        steering = self.backend.steering(device, self.profile.environment)
         alone = all(each.library == device.library for each in self.devices)
         profile = self.profile._replace(library=b"" if alone else device.library)
         compiler = digest_of(KEY_VERSION, device.kind, steering)
@@ -78,22 +78,18 @@ class View:
         """None if the caller's device is not among these."""
         target = self._targets.get((wanted, arch))
         if target is None:
-            selector = wanted if wanted and isinstance(wanted, str) else "all"
-            if arch or self.backend.names_architecture(selector):
-                found = [self.for_architecture(arch or selector, selector)]
-            elif isinstance(wanted, DeviceRef):
+            if isinstance(wanted, DeviceRef) and not arch:
                 found = self.matching(wanted)
             else:
-                found = selectors.select_gpus(self.backend, self.devices, selector)
+                found = [self.pick(wanted if isinstance(wanted, str) else None, arch)]
             if not found:
                 return None
             target = self._targets[wanted, arch] = self.target(found[0])
         return target
 
-    def for_architecture(self, arch: str, selector: str = "all") -> Device:
-        known = self.devices, self.architectures
-        device = selectors.for_architecture(self.backend, *known, arch, selector)
-        return with_kind(device, device.architecture)
+    def pick(self, selector: str | None = None, arch: str | None = None) -> Device:
+        device = selectors.pick(self.backend, self.devices, self.architectures, selector, arch)
+        return device if device in self.devices else with_kind(device, device.architecture)
 
     def matching(self, wanted: DeviceRef) -> list[Device]:
         """The devices whose binaries the caller's can load, that very device first."""
