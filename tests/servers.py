@@ -80,9 +80,8 @@ def dask_worker(address, folder, *options, **variables):
     command = [sys.executable, "-m", "distributed.cli.dask_worker", address, "--host", "127.0.0.1"]
     command += ["--no-nanny", "--nthreads=1", "--local-directory", folder, *options]
     command += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    return Server(
-        command, COMPILED_CACHE_DIR=folder, PYTHONPATH=f"{ROOT}:{ROOT}/daemon", **variables
-    )
+    own = {"COMPILED_CACHE_DIR": folder, "PYTHONPATH": f"{ROOT}:{ROOT}/daemon"}
+    return Server(command, **own | variables)
 
 
 def certificate(folder):

@@ -1,5 +1,7 @@
 """Helpers that tests share."""
 
+import ctypes.util
+import importlib.util
 import os
 import subprocess
 import time
@@ -15,6 +17,13 @@ def require(condition, reason):
     """Skip on a user's machine, and fail in CI, where everything must be installed."""
     if not condition:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def require_compiler(backend):
+    if backend == "cuda":
+        require(importlib.util.find_spec("cuda"), "the cuda extra is not installed")
+    else:
+        require(ctypes.util.find_library("amdhip64"), "libamdhip64 is not installed")
 
 
 def oclgrind():

@@ -1,7 +1,5 @@
 """NVRTC and HIP RTC, which need no GPU."""
 
-import ctypes.util
-import importlib.util
 import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ import pytest
 
 import compiled
 from compiled import cuda_module
-from tests.support import ROOT, kernel, require, require_of_kernel, write
+from tests.support import ROOT, kernel, require_compiler, require_of_kernel, write
 
 TEMPLATE = "template <class T> __global__ void fill(T *out) { *out = VALUE; }"
 PLAIN = 'extern "C" __global__ void k(int *out) { *out = VALUE; }'
@@ -36,10 +34,7 @@ HIP = Compiler("hip", "gfx90a", "gfx1030", 224, "libamdhip64.so")
 
 
 def installed(compiler):
-    if compiler is CUDA:
-        require(importlib.util.find_spec("cuda"), "the cuda extra is not installed")
-    else:
-        require(ctypes.util.find_library("amdhip64"), "libamdhip64 is not installed")
+    require_compiler(compiler.name)
     return compiler
 
 

@@ -1,0 +1,150 @@
+"""The released code, taken from the history, beside today's."""
+
+import importlib
+import io
+import json
+import pickle
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+import compiled
+from tests import servers
+from tests.daemons import Wire
+from tests.release import cases
+from tests.support import (
+    ROOT,
+    endless,
+    kernel,
+    require_compiler,
+    require_of_kernel,
+    wait_until,
+    write,
+)
+
+RELEASE = "c9878f4"
+BUILD_ALL = """
+    import json, os
+    from tests.release import cases
+    client = compiled.Client(fallback=False)
+    built = [cases.build(client, case, os.environ) for case in cases.CASES.values()]
+    print(json.dumps([compiled.__file__, [(each.origin, each.digest) for each in built]]))
+"""
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The variables under which Python imports the release."""
+    command = ["git", "-C", ROOT, "archive", RELEASE, "compiled", "daemon", "configs"]
+    archive = subprocess.run(command, capture_output=True)
+    require_of_kernel(archive.returncode == 0, f"this copy lacks the commit {RELEASE}")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        for member in filter(tarfile.TarInfo.isfile, files):
+            write(folder / member.name, files.extractfile(member).read())
+    return {"PYTHONPATH": f"{folder}:{folder}/daemon:{ROOT}", "PYTHONSAFEPATH": "1"}
+
+
+@pytest.fixture
+def today(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    return {"PYTHONPATH": f"{ROOT}:{ROOT}/daemon"}
+
+
+def build_all(daemon, client):
+    for name in "cuda", "hip":
+        require_compiler(name)
+    cases.write_headers()
+    package, built = json.loads(daemon.python(BUILD_ALL, **client))
+    assert package.startswith(client["PYTHONPATH"].partition(":")[0] + "/compiled/")
+    return {origin for origin, _ in built}, [digest for _, digest in built]
+
+
+def test_released_store_gives_hits_and_each_client_works_with_each_daemon(
+    new_daemon, released, today
+):
+    old = new_daemon(**released)
+    origins, digests = build_all(old, released)
+    assert origins == {"compiled"}
+    assert build_all(old, today) == ({"memory"}, digests)
+    old.stop()
+    new = new_daemon(folder=old.folder)
+    assert build_all(new, today) == ({"disk"}, digests)
+    assert build_all(new, released) == ({"memory"}, digests)
+    assert new.counted("compiles") == 0
+
+
+def test_each_layer_works_with_each_daemon(new_daemon, released, today, c_program):
+    write("v.h", "#define V 7")
+    command = c_program("builds.c"), write("k.cl", kernel("V", '#include "v.h"'))
+    for daemon, client in (new_daemon(**released), today), (new_daemon(), released):
+        assert [daemon.serve(*command, **client).stdout for _ in range(2)] == ["7\n"] * 2
+        assert daemon.counted("compiles", "hits", "launch_compiles") == (1, 1, 1)
+
+
+def test_released_layer_starts_todays_daemon(new_daemon, released, today, c_program):
+    daemon = new_daemon(start=False, COMPILED_AUTOSTART="1")
+    layer = daemon.json("env", **released)
+    assert daemon.direct(c_program("builds.c"), write("k.cl", kernel(7)), **layer).stdout == "7\n"
+    assert daemon.stats()["compiles"] == 1
+
+
+def test_entries_that_the_release_wrote_to_redis_are_hits(new_daemon, released, keep, tmp_path):
+    config = f'[remote]\nurl = "{keep(servers.Redis(tmp_path)).url}"'
+    old = new_daemon(config, COMPILED_REMOTE_SECRET=cases.SECRET, **released)
+    old.client.compile(kernel(1), export=False)
+    old.stop()
+    new = new_daemon(config, COMPILED_REMOTE_SECRET=cases.SECRET)
+    assert new.client.compile(kernel(1)).origin == "remote"
+
+
+@pytest.mark.parametrize("old", ["daemon", "worker"])
+def test_dask_workers_of_either_age_build(new_daemon, released, today, keep, tmp_path, old):
+    address = f"tcp://127.0.0.1:{keep(servers.scheduler()).port}"
+    keep(servers.dask_worker(address, tmp_path / "w", **released if old == "worker" else today))
+    config = f'workers = 1\n[dask]\nscheduler = "{address}"\n[limits]\ndrain_time = 0'
+    daemon = new_daemon(config, **released if old == "daemon" else today)
+    wait_until(lambda: daemon.stats()["fleet"]["dask"] == "ok, 1 workers")
+    with Wire(daemon.socket) as wire:
+        wire.send(1, type="build", source=endless().encode())
+        wait_until(lambda: daemon.stats()["building"])
+        daemon.client.compile(kernel(1), export=False)
+    assert daemon.counted("dask_compiles", "dask_errors") == (1, 0)
+
+
+def test_public_names_keep_their_modules_and_arguments(new_daemon, released, today):
+    code = """
+        import inspect, json
+
+        def arguments(value):
+            names = inspect.signature(value).parameters if callable(value) else ()
+            return [name for name in names if name not in ("self", "policy", "_")]
+
+        def members(value):
+            own = dir(value) if inspect.isclass(value) and not issubclass(value, Exception) else ()
+            return {n: arguments(getattr(value, n)) for n in own if not n.startswith("_")}
+
+        found = {name: getattr(compiled, name) for name in compiled.__all__}
+        homes = vars(compiled).get("_MODULES", {})
+        print(json.dumps({n: (homes.get(n), arguments(v), members(v)) for n, v in found.items()}))
+    """
+    daemon = new_daemon(start=False)
+    old, new = (json.loads(daemon.python(code, **each)) for each in (released, today))
+    for name, (module, arguments, members) in old.items():
+        home = importlib.import_module(f"compiled.{module}")
+        assert getattr(home, name) is getattr(compiled, name)
+        assert new[name][1][: len(arguments)] == arguments, name
+        for member, its in members.items():
+            assert new[name][2][member][: len(its)] == its, (name, member)
+
+
+def test_artifact_that_the_release_pickled_loads(daemon, released):
+    code = "import pickle; print(pickle.dumps(compiled.Client().compile(kernel(1))).hex())"
+    artifact = pickle.loads(bytes.fromhex(daemon.python(code, **released)))
+    assert (type(artifact), artifact.kernels[0].name) == (compiled.Artifact, "k")
+
+
+def test_installed_units_find_their_command(daemon):
+    assert "Run the daemon" in daemon.run([sys.executable, "-Pm", "compiled", "serve", "-h"]).stdout
