@@ -17,6 +17,7 @@ test: $(INSTALLED)-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 	$(WITH_DRIVER) $(RUN) -m pytest -n $(JOBS)
 
 # An environment named with VENV is the user's own, and stays.

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.lab import Row, in_turns, timed
-from compiled_daemon.caches import entry as entries
+from compiled_daemon.store import entry_file as entries
 from tests.daemons import Wire
 from tests.support import endless, kernel, wait_until
 

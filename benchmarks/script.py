@@ -19,7 +19,7 @@ def measured(work):
 def about():
     import pyopencl as cl
 
-    from compiled.backends.opencl import clblast
+    from compiled.compilers.opencl import clblast
 
     device = cl.get_platforms()[0].get_devices()[0]
     programs = clblast.learn(device.int_ptr, None)

@@ -9,7 +9,7 @@ def main() -> None:
         from compiled.layer.run import run
 
         run(sys.argv[3:])
-    from compiled.cli import cli
+    from compiled.cli.main import cli
 
     cli(prog_name="compiled")
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from compiled.records import Launch
+from compiled.protocol.records import Launch
 
 Array = NDArray[Any]
 Parameters = Mapping[str, int]

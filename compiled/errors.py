@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 
 class CompiledError(Exception):
@@ -16,6 +16,10 @@ class CompiledError(Exception):
         self.message = message
         self.log = log
         self.reason = reason or self.code
+
+    def with_log(self, log: bytes) -> Self:
+        """Returns a copy of this error that has another log."""
+        return type(self)(self.message, log=log.decode(errors="replace"), reason=self.reason)
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.log.rstrip()}" if self.log.strip() else self.message

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgpack
 
 import compiled
-from compiled.transport import sockets
+from compiled.base import sockets
 from tests.support import ROOT, wait_until
 
 

@@ -15,8 +15,9 @@ import zlib
 import atheris
 
 with atheris.instrument_imports(include=["compiled"]):
-    from compiled import codec, messages, scan
+    from compiled.compilers import scan
     from compiled.errors import ProtocolError
+    from compiled.protocol import codec, messages
 
 PIECES = [
     *(

@@ -113,12 +113,12 @@ def become(account):
     """Give up root. Python may lie where the account cannot read, so the imports come first."""
     import pwd
 
-    import compiled.client
+    import compiled.api.client
     import compiled.config
-    import compiled.tensors
+    import compiled.protocol.tensors
 
-    compiled.backend.all_variables()
-    compiled.backend.get("opencl").implied_options(())
+    compiled.compilers.all_variables()
+    compiled.compilers.get("opencl").implied_options(())
     user = pwd.getpwnam(account)
     os.setgroups([pwd.getpwnam("nobody").pw_gid])
     os.setgid(user.pw_gid)

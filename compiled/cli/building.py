@@ -12,18 +12,18 @@ from pathlib import Path
 
 import click
 
-from compiled import backend as backends
+from compiled import compilers
 from compiled import config as configs
-from compiled import messages as m
-from compiled.artifact import Artifact, Spec
+from compiled.api.client import Client
+from compiled.base.text import one_line, printable
+from compiled.base.units import show_size
 from compiled.cli.output import json_option, print_json, print_table
-from compiled.client import Client
+from compiled.client.artifact import Artifact, Spec
+from compiled.client.transport.session import OnProgress
+from compiled.compilers.options import split
 from compiled.errors import CompiledError, RequestError
-from compiled.options import split
-from compiled.records import Outcome
-from compiled.text import one_line, printable
-from compiled.transport.session import OnProgress
-from compiled.units import show_size
+from compiled.protocol import messages as m
+from compiled.protocol.records import Outcome
 
 _STATUSES = ("compiled", "cached", "skipped", "failed")
 _BY_ENDING = {".cu": "cuda", ".hip": "hip"}
@@ -55,10 +55,10 @@ def build(
         source = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
         # As with any compiler, a file finds the headers that lie beside it.
         beside = (b"-I", os.fsencode(folder)) if (folder := os.path.dirname(file)) else ()
-        named = (n for n in backends.names() if backends.get(n).names_architecture(arch or ""))
+        named = (n for n in compilers.names() if compilers.get(n).names_architecture(arch or ""))
         compiler = backend or next(named, _BY_ENDING.get(Path(file).suffix, "opencl"))
-        given = source, beside + split(options), compiler, device, arch
-        specs.append(Spec(*given, name=file, name_expressions=names))
+        flags = beside + split(options)
+        specs.append(Spec(source, flags, compiler, device, arch, name=file, name_expressions=names))
     with Client() as client:
         results = client.compile_many(specs, return_errors=True)
 

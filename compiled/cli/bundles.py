@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
+from compiled.api.client import Client
+from compiled.base.text import one_line
 from compiled.cli.database import db
 from compiled.cli.output import json_option, print_json
-from compiled.client import Client
-from compiled.records import BundleSummary
-from compiled.text import one_line
+from compiled.protocol.records import BundleSummary
 
 
 def _report(verb: str, summary: BundleSummary, as_json: bool) -> None:

@@ -8,11 +8,11 @@ from typing import Any, Unpack
 
 import click
 
-from compiled.calls.caches import Filters
+from compiled.api.client import Client
+from compiled.base.text import one_line
+from compiled.base.units import show_size
 from compiled.cli.output import json_option, print_json, print_table
-from compiled.client import Client
-from compiled.text import one_line
-from compiled.units import show_size
+from compiled.client.calls.caches import Filters
 
 
 def _filters(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import click
 
-from compiled import tensors
+from compiled.api.client import Client
+from compiled.base.text import one_line
 from compiled.cli.building import progress_bar
 from compiled.cli.output import json_option, print_json, print_table
-from compiled.client import Client
+from compiled.compilers.options import split
 from compiled.errors import RequestError
-from compiled.options import split
-from compiled.records import Launch, PinEntry, Tuning, TuningEntry
-from compiled.text import one_line
+from compiled.protocol import tensors
+from compiled.protocol.records import Launch, PinEntry, Tuning, TuningEntry
 
 _device = click.option("--device", help="The device. The first by default.")
 _precision = click.option("--precision", default="", help="A name or number. Single by default.")

@@ -12,9 +12,10 @@ from typing import Literal
 
 import click
 
-from compiled import config, layer
+from compiled import compilers, config, layer
+from compiled.api.client import Client
+from compiled.base.text import one_line
 from compiled.cli.output import json_option, print_json
-from compiled.client import Client
 from compiled.errors import (
     CompiledError,
     DeniedError,
@@ -22,8 +23,7 @@ from compiled.errors import (
     UnavailableError,
     UnservableError,
 )
-from compiled.records import Device, Record
-from compiled.text import one_line
+from compiled.protocol.records import Device, Record
 from compiled.version import __version__
 
 _TRIALS = {"opencl": "kernel void trial(global int *out) { *out = 1; }"}
@@ -114,7 +114,7 @@ def _findings() -> Iterator[Finding]:
         except UnavailableError as error:
             cure = "check COMPILED_SOCKET, or run `compiled serve` to see why it does not start"
             yield Finding("socket", "problem", error.message, cure)
-    yield _linker(needed=any("Portable" in device.platform for device in devices))
+    yield _linker(needed=any(compilers.get(each.backend).needs_linker(each) for each in devices))
     yield _layer()
 
 

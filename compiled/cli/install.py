@@ -16,7 +16,7 @@ from pathlib import Path
 
 import click
 
-from compiled import settings
+from compiled.base import settings
 from compiled.cli.output import json_option, print_json
 from compiled.errors import ConfigError
 
@@ -25,7 +25,7 @@ _ACCOUNTS = Path("/etc/sysusers.d")
 _TEMPORARY = (Path("/tmp"), Path("/var/tmp"))
 _HIDDEN = (Path("/home"), Path("/root"), Path("/run/user"), *_TEMPORARY)  # by the system unit
 _ELSEWHERE = "install compiled in a virtual environment such as /opt/compiled"
-_PROBE = "import compiled.cli, compiled_daemon, json, sys; print(json.dumps(sys.path))"
+_PROBE = "import compiled.cli.main, compiled_daemon, json, sys; print(json.dumps(sys.path))"
 
 
 @click.command("install-service")
@@ -94,7 +94,7 @@ def _commands(user: bool, units: Path, accounts: Path) -> Iterator[str]:
 def _fitted(unit: str, user: bool) -> str:
     # In the program's name, "$$" is unescaped for argv[0] but not for the file to run, and Python
     # needs both. The prefix ":" turns variables off.
-    program = _quoted(":" * ("$" in sys.executable) + sys.executable)
+    program = _quoted(f":{sys.executable}" if "$" in sys.executable else sys.executable)
     lines = [f"ExecStart={program} -P -m compiled serve"]
     imports = _import_path(user)
     if not user:
@@ -144,7 +144,9 @@ def _to_bind(imports: list[str]) -> Iterator[Path]:
         hidden = any(map(folder.is_relative_to, _HIDDEN))
         # Above a bound folder, systemd makes new ones that all may enter.
         for each in (folder,) if hidden else (folder, *folder.parents):
-            rights = stat.S_IROTH * (each == folder) | stat.S_IXOTH * each.is_dir()
+            rights = stat.S_IROTH if each == folder else 0
+            if each.is_dir():
+                rights |= stat.S_IXOTH
             if each.stat().st_mode & rights != rights:
                 chmod = "chmod -R o+rX" if each == folder else "chmod o+x"
                 raise ConfigError(

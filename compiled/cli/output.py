@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from compiled.text import one_line
+from compiled.base.text import one_line
 
 if TYPE_CHECKING:
     from rich.table import Table

@@ -6,11 +6,11 @@ import os
 
 import click
 
+from compiled.api.client import Client
+from compiled.base.units import show_size
 from compiled.cli.output import json_option, print_json, print_table
-from compiled.client import Client
+from compiled.client.transport.autostart import daemon_command
 from compiled.errors import UnavailableError
-from compiled.transport.autostart import daemon_command
-from compiled.units import show_size
 
 
 @click.command()
@@ -18,8 +18,11 @@ from compiled.units import show_size
 @click.option("--workers", type=click.IntRange(1), help="How many builds run at once.")
 def serve(config: str | None, workers: int | None) -> None:
     """Run the daemon in the foreground."""
-    arguments = [f"--config={config}"] * bool(config) + [f"--workers={workers}"] * bool(workers)
-    command = daemon_command(*arguments)
+    command = daemon_command()
+    if config:
+        command.append(f"--config={config}")
+    if workers:
+        command.append(f"--workers={workers}")
     os.execv(command[0], command)
 
 

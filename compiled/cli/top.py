@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from compiled.api.client import Client
+from compiled.base.text import one_line
+from compiled.base.units import show_size
 from compiled.cli.output import json_option, print_json, table
-from compiled.client import Client
 from compiled.errors import UnavailableError
-from compiled.text import one_line
-from compiled.units import show_size
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -9,15 +9,15 @@ import os
 import sys
 import zlib
 
-from compiled import settings
+from compiled.base import settings
 
 _NAME = "libcompiled-layer.so"
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def _sources() -> list[str]:
-    names = sorted(name for name in os.listdir(_FOLDER) if name.endswith((".c", ".h")))
-    return [os.path.join(_FOLDER, name) for name in names]
+    paths = (os.path.join(part, name) for part, _, names in os.walk(_FOLDER) for name in names)
+    return sorted(path for path in paths if path.endswith((".c", ".h")))
 
 
 def library() -> str:

@@ -16,7 +16,7 @@ _LINKING = ("-Wl,-z,nodelete,-z,defs,-Bsymbolic,--as-needed", "-ldl")
 
 
 def sources() -> list[Path]:
-    return sorted(FOLDER.glob("*.[ch]"))
+    return sorted(FOLDER.glob("*/*.[ch]"))
 
 
 def build(target: Path, flags: Sequence[str] = ()) -> None:

@@ -6,7 +6,8 @@ import _signal  # type: ignore[import-not-found]  # `signal` takes milliseconds 
 import os
 import sys
 
-from compiled import layer, settings
+from compiled import layer
+from compiled.base import settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _fail(status: int, text: str) -> NoReturn:
-    from compiled.text import printable
+    from compiled.base.text import printable
 
     print(f"compiled: {printable(text)}", file=sys.stderr)
     sys.exit(status)

@@ -8,9 +8,9 @@ import os
 import sys
 
 from compiled import config as configs
+from compiled.base.text import printable
 from compiled.errors import CompiledError
-from compiled.text import printable
-from compiled_daemon import logs
+from compiled_daemon.base import logs
 from compiled_daemon.server.lifecycle import Arguments, serve
 
 

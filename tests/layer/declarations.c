@@ -2,7 +2,7 @@
 #define CL_TARGET_OPENCL_VERSION 300
 #include <CL/cl_layer.h>
 
-#include "opencl.h"
+#include "opencl/api.h"
 
 #define X(name, value) _Static_assert(CL_##name == (value), #name);
 CONSTANTS(X)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "wire.h"
+#include "common/wire.h"
 
 static void inside(Slice part, Slice whole) {
   if (part.size && (part.data < whole.data || part.data + part.size > whole.data + whole.size))

@@ -15,10 +15,10 @@ import tempfile
 import threading
 from pathlib import Path
 
+import compiled.messages
 import msgpack
 
 import compiled
-import compiled.messages
 from tests.daemons import Daemon
 from tests.release import cases
 from tests.servers import Redis
@@ -112,7 +112,7 @@ def record(target, folder):
     for direction, frames in tap.frames.items():
         write(target / f"{direction}.frames", b"".join(frames.values()))
     kinds = compiled.messages.TO_DAEMON + compiled.messages.TO_CLIENT
-    fields = {each.__struct_config__.tag: " ".join(each.__struct_fields__) for each in kinds}
+    fields = {each.__struct_config__.tag: " ".join(each.__struct_encode_fields__) for each in kinds}
     write(target / "messages.json", json.dumps(fields, indent=1) + "\n")
     for name in "binaries", "state":
         shutil.copytree(daemon.cache / name, target / "store" / name)

@@ -11,12 +11,12 @@ import msgspec
 import pytest
 
 import compiled
-from compiled import codec
-from compiled import messages as m
-from compiled.records import Device
-from compiled_daemon.caches import entry as entries
-from compiled_daemon.fleet import seal
-from compiled_daemon.keys.view import with_kind
+from compiled.protocol import codec
+from compiled.protocol import messages as m
+from compiled.protocol.records import Device
+from compiled_daemon.model.keys import with_kind
+from compiled_daemon.store import entry_file as entries
+from compiled_daemon.store.remote import seal
 from tests.release import cases
 from tests.servers import Redis
 from tests.support import require_compiler
@@ -113,7 +113,10 @@ def test_recorded_frames_mean_the_same(name, types):
 
 
 def test_every_message_keeps_its_tag_and_fields():
-    now = {each.__struct_config__.tag: each.__struct_fields__ for each in m.TO_DAEMON + m.TO_CLIENT}
+    now = {
+        each.__struct_config__.tag: each.__struct_encode_fields__
+        for each in m.TO_DAEMON + m.TO_CLIENT
+    }
     for tag, fields in json.loads((FIXTURES / "messages.json").read_text()).items():
         assert set(fields.split()) <= set(now[tag]), tag
 

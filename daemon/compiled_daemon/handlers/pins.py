@@ -2,42 +2,23 @@
 
 from __future__ import annotations
 
-from compiled import backend as backends
-from compiled import messages as m
+from compiled import compilers
 from compiled.errors import RequestError, unknown
-from compiled.records import Launch, PinEntry
-from compiled_daemon.caches.entry import Meta
-from compiled_daemon.caller import Caller
-from compiled_daemon.core import Core
-from compiled_daemon.database.pins import Pin
-from compiled_daemon.farm.queues import Priority
-from compiled_daemon.handlers.build import Counted, carry_out
-from compiled_daemon.handlers.caches import choose_targets
-from compiled_daemon.handlers.planning import plan_source, target_of
+from compiled.protocol import messages as m
+from compiled.protocol.records import Launch, PinEntry
+from compiled_daemon.build.builder import Builder
+from compiled_daemon.build.misses import Misses
+from compiled_daemon.build.planner import Planner
+from compiled_daemon.devices.inventory import Inventory
+from compiled_daemon.model.caller import Caller
+from compiled_daemon.model.entry import Meta
+from compiled_daemon.model.order import Priority
+from compiled_daemon.store.binaries import Binaries
+from compiled_daemon.store.database.pins import PinnedProgram, Pins
 
 
-def _shown(pin: Pin) -> PinEntry:
+def _shown(pin: PinnedProgram) -> PinEntry:
     return PinEntry(pin.routine, pin.shapes, pin.device, pin.launches, pin.digest)
-
-
-async def pin(core: Core, caller: Caller, request: m.Pin) -> m.Pins:
-    """It is built first, so that a source that does not compile replaces nothing."""
-    build = request.build
-    if build.source is None or not (build.routine and build.shapes and request.launches):
-        raise RequestError("a pin needs a source, a routine, shapes and at least one launch")
-    backend = backends.get(build.backend)
-    with Counted(core, caller):
-        target = await target_of(core, caller, build, backend)
-        order, _ = await plan_source(core, caller, build, target)
-        entry, _ = await carry_out(core, order, Priority.WAITING)
-    for launch in request.launches:
-        _check(launch, entry.meta)
-    where = build.routine, target.device.platform, target.device.name, build.shapes
-    made = Pin(caller.scope, *where, request.launches, order.job, order.digest)
-    await core.pins.put(made)
-    if not core.binaries.on_disk(order.digest):
-        await core.binaries.store(entry)
-    return m.Pins((_shown(made),))
 
 
 def _check(launch: Launch, meta: Meta) -> None:
@@ -51,17 +32,63 @@ def _check(launch: Launch, meta: Meta) -> None:
         )
 
 
-async def get_pins(core: Core, caller: Caller, request: m.GetPins) -> m.Pins:
-    found = [
-        each
-        for each in core.pins.visible(caller)
-        if request.routine in (None, each.routine) and request.shapes in (None, each.shapes)
-    ]
-    if request.device is not None:
-        targets = await choose_targets(core, caller, request.device, request.environment)
-        devices = {(each.device.platform, each.device.name) for each in targets}
-        found = [each for each in found if (each.platform, each.device) in devices]
-    if request.remove:
-        found = [each for each in found if each.owner == caller.scope]
-        await core.pins.delete(found)
-    return m.Pins(tuple(map(_shown, found)))
+class PinHandlers:
+    """A pin is a program that is served in place of a routine's own, for some shapes."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        planner: Planner,
+        builder: Builder,
+        misses: Misses,
+        binaries: Binaries,
+        pins: Pins,
+    ) -> None:
+        self._inventory = inventory
+        self._planner = planner
+        self._builder = builder
+        self._misses = misses
+        self._binaries = binaries
+        self._pins = pins
+
+    async def pin(self, caller: Caller, request: m.Pin) -> m.Pins:
+        """It is built first, so that a source that does not compile replaces nothing."""
+        build = request.build
+        if build.source is None or not (build.routine and build.shapes and request.launches):
+            raise RequestError("a pin needs a source, a routine, shapes and at least one launch")
+        backend = compilers.get(build.backend)
+        with self._misses.counting(caller):
+            target = await self._planner.target_of(caller, build, backend)
+            order = await self._planner.plan_source(caller, build, target)
+            entry, _ = await self._builder.obtain(order, Priority.WAITING)
+        for launch in request.launches:
+            _check(launch, entry.meta)
+        made = PinnedProgram(
+            owner=caller.scope,
+            routine=build.routine,
+            platform=target.device.platform,
+            device=target.device.name,
+            shapes=build.shapes,
+            launches=request.launches,
+            job=order.job,
+            digest=order.digest,
+        )
+        await self._pins.put(made)
+        if not self._binaries.on_disk(order.digest):
+            await self._binaries.store(entry)
+        return m.Pins((_shown(made),))
+
+    async def get_pins(self, caller: Caller, request: m.GetPins) -> m.Pins:
+        found = [
+            each
+            for each in self._pins.visible(caller)
+            if request.routine in (None, each.routine) and request.shapes in (None, each.shapes)
+        ]
+        if request.device is not None:
+            targets = await self._inventory.targets(caller, request.device, request.environment)
+            devices = {(each.device.platform, each.device.name) for each in targets}
+            found = [each for each in found if (each.platform, each.device) in devices]
+        if request.remove:
+            found = [each for each in found if each.owner == caller.scope]
+            await self._pins.delete(found)
+        return m.Pins(tuple(map(_shown, found)))

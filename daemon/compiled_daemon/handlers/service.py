@@ -2,68 +2,31 @@
 
 from __future__ import annotations
 
-import os
-import time
-from collections import Counter
-from collections.abc import Iterator
-
-from compiled import messages as m
-from compiled import selectors
-from compiled.text import encodable
-from compiled.version import __version__
-from compiled_daemon.caller import Caller
-from compiled_daemon.core import Core
-from compiled_daemon.worker.confine import landlock_version
+from compiled.compilers import selectors
+from compiled.protocol import messages as m
+from compiled_daemon.base.shutdown import Shutdown
+from compiled_daemon.devices.inventory import Inventory
+from compiled_daemon.handlers.status import Status
+from compiled_daemon.model.caller import Caller
 
 
-async def stats(core: Core, caller: Caller, request: m.GetStats) -> m.Stats:
-    queues, now = core.builder.queues, time.monotonic()
-    builds = [
-        {
-            "program": ticket.title
-            if caller.trusted or ticket.uid == caller.uid
-            else "(another user's)",
-            "device": ticket.away or ticket.device,
-            "priority": ticket.priority.name.lower(),
-            "seconds": round(now - (ticket.started or now), 1),
-        }
-        for ticket in sorted(queues.running | queues.away, key=lambda each: each.started or now)
-    ]
-    fleet = {
-        "remote": core.tier.status if core.tier else core.tier_off,
-        "dask": core.builder.overflow.status if core.builder.overflow else "",
-    }
-    about = {
-        "queues": dict(Counter(ticket.device for ticket in queues.queued)),
-        "builds": builds,
-        "fleet": {name: encodable(status) for name, status in fleet.items() if status},
-        "pid": os.getpid(),
-        "version": __version__,
-        "cache": encodable(str(core.folders.cache)),
-        "confined": core.config.confine
-        and core.config.isolation == "process"
-        and landlock_version() > 0,
-        "problems": list(map(encodable, _problems(core))),
-    }
-    return m.Stats(core.counters.values() | core.gauges() | about)
+class ServiceHandlers:
+    """Reports on the daemon, and stops it."""
 
+    def __init__(self, status: Status, inventory: Inventory, shutdown: Shutdown) -> None:
+        self._status = status
+        self._inventory = inventory
+        self._shutdown = shutdown
 
-def _problems(core: Core) -> Iterator[str]:
-    if core.database.problem:
-        yield f"{core.database.problem}; restore it or move it aside, and restart the daemon"
-    if core.pool.disk_full():
-        yield f"the disk of {core.folders.cache} is full; free some space"
-    elif core.binaries.store_problem:
-        yield f"{core.binaries.store_problem}; check the folder's owner and mode"
+    async def stats(self, caller: Caller, request: m.GetStats) -> m.Stats:
+        return m.Stats(self._status.values(caller))
 
+    async def devices(self, caller: Caller, request: m.GetDevices) -> m.Devices:
+        views = await self._inventory.views(request.environment, caller)
+        found = [device for view in views for device in view.devices]
+        return m.Devices(tuple(selectors.select(found, request.selector)))
 
-async def devices(core: Core, caller: Caller, request: m.GetDevices) -> m.Devices:
-    views = await core.inventory.views(request.environment, caller)
-    found = [device for view in views for device in view.devices]
-    return m.Devices(tuple(selectors.select(found, request.selector)))
-
-
-async def stop(core: Core, caller: Caller, request: m.Stop) -> m.Done:
-    caller.require_trust("stop it")
-    await core.stop()
-    return m.Done()
+    async def stop(self, caller: Caller, request: m.Stop) -> m.Done:
+        caller.require_trust("stop it")
+        await self._shutdown.request()
+        return m.Done()

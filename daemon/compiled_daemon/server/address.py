@@ -11,8 +11,9 @@ import stat
 import time
 from pathlib import Path
 
+from compiled.base import sockets
+from compiled.client.transport import autostart
 from compiled.errors import ConfigError, UnavailableError
-from compiled.transport import autostart, sockets
 
 BACKLOG = 4096
 

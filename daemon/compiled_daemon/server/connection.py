@@ -8,25 +8,23 @@ import itertools
 import os
 import socket
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Protocol, cast
 
-from compiled import backend as backends
-from compiled import codec
-from compiled import messages as m
+from compiled import compilers
+from compiled.base import sockets
+from compiled.base.units import show_size
 from compiled.config import Limits
 from compiled.errors import CompiledError, ProtocolError, UnavailableError
-from compiled.records import File
-from compiled.transport import sockets
-from compiled.units import show_size
+from compiled.protocol import codec
+from compiled.protocol import messages as m
+from compiled.protocol.records import File
 from compiled.version import __version__
-from compiled_daemon.caller import Caller
-from compiled_daemon.handlers import HANDLERS
-from compiled_daemon.logs import log
-from compiled_daemon.tasks import run_eagerly
+from compiled_daemon.base.logs import log
+from compiled_daemon.base.tasks import run_eagerly
+from compiled_daemon.model.caller import Caller
 
-if TYPE_CHECKING:
-    from compiled_daemon.server.listener import Server
+Handlers = Mapping[type[m.Message], Callable[[Caller, Any], Awaitable[m.Reply]]]
 
 _HEARTBEAT = bytes(codec.encode(0, m.Heartbeat()))
 _GREETING_SIZE = 4096
@@ -35,13 +33,39 @@ _OTHERS_AT_ONCE = 8  # requests other than builds, whose replies can be large
 
 @functools.cache
 def _welcome() -> m.Welcome:
-    variables = {name: backends.get(name).variables for name in backends.names()}
+    variables = {name: compilers.get(name).variables for name in compilers.names()}
     return m.Welcome(m.PROTOCOL_VERSION, __version__, os.getpid(), variables)
 
 
 def _over(what: str, key: str) -> UnavailableError:
     text = f"the limit of {what} is reached; `{key}` under [limits] raises it"
     return UnavailableError(text, reason="busy")
+
+
+class Usage:
+    """What one user holds, over all their connections."""
+
+    def __init__(self) -> None:
+        self.connections = 0
+        self.memory = 0
+
+    def add(self, *, connections: int = 0, memory: int = 0) -> None:
+        self.connections += connections
+        self.memory += memory
+
+
+class Host(Protocol):
+    """What a connection needs of the server that accepted it."""
+
+    handlers: Handlers
+    draining: bool
+
+    @property
+    def limits(self) -> Limits: ...
+    def admit(self, connection: Connection) -> Usage: ...
+    def dismiss(self, connection: Connection) -> None: ...
+    def request_opened(self) -> None: ...
+    def note_activity(self) -> None: ...
 
 
 class Exchange(Caller):
@@ -57,6 +81,17 @@ class Exchange(Caller):
         self._connection = connection
         self._id = request_id
         self._serials = itertools.count(1)
+
+    def run_in(self, task: asyncio.Task[None]) -> None:
+        self.task = task
+
+    def hold(self, size: int) -> None:
+        self.size += size
+
+    def abandon(self) -> None:
+        """Its connection is gone, and has given back what it held."""
+        self.size = 0
+        self.task.cancel()
 
     async def read(
         self, paths: Sequence[bytes], piece: tuple[int, int] | None = None
@@ -78,7 +113,7 @@ class Exchange(Caller):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Host) -> None:
         self.open: dict[int, Exchange] = {}
         self.writable = asyncio.Event()
         self.writable.set()
@@ -105,19 +140,17 @@ class Connection(asyncio.Protocol):
 
     @property
     def _limits(self) -> Limits:
-        return self._server.core.config.limits
+        return self._server.limits
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.discard(self)
-        self._usage.connections -= 1
+        self._server.dismiss(self)
         self._hold(-self._held)
         for exchange in self.open.values():
-            exchange.size = 0
-            exchange.task.cancel()
+            exchange.abandon()
 
     def _hold(self, size: int) -> None:
         self._held += size
-        self._usage.memory += size
+        self._usage.add(memory=size)
 
     def pause_writing(self) -> None:
         self.writable.clear()
@@ -128,7 +161,7 @@ class Connection(asyncio.Protocol):
         self._unread = 0
 
     def drop_if_stalled(self) -> None:
-        """In the middle of a frame, or not reading. A client that wakes up connects again."""
+        """Drops a client that stops in mid-frame or does not read. It can connect again."""
         owes = any(each.questions for each in self.open.values())
         stuck = self._decoder.buffered or not (self._greeted and self.writable.is_set()) or owes
         if not stuck:
@@ -173,7 +206,7 @@ class Connection(asyncio.Protocol):
                 # Its bytes count for as long as its request is open.
                 exchange = self.open.get(frame.id)
                 if exchange and not isinstance(exchange.request, m.Import):
-                    exchange.size += before - decoder.buffered
+                    exchange.hold(before - decoder.buffered)
                 else:
                     self._hold(decoder.buffered - before)
         except ProtocolError as error:
@@ -206,7 +239,7 @@ class Connection(asyncio.Protocol):
             # A hit never waits, and is answered here and now.
             start = run_eagerly if isinstance(message, m.Build) else asyncio.create_task
             if task := start(self._answer(request_id, exchange)):
-                exchange.task = task
+                exchange.run_in(task)
                 self._server.request_opened()
 
     def _greet(self, message: m.Message | ProtocolError) -> None:
@@ -221,7 +254,7 @@ class Connection(asyncio.Protocol):
                 reason="version",
             )
         self._greeted = True
-        self._decoder.max_frame = self._limits.frame_size
+        self._decoder.allow(self._limits.frame_size)
         self.send(0, _welcome())
 
     async def _answer(self, request_id: int, exchange: Exchange) -> None:
@@ -237,7 +270,7 @@ class Connection(asyncio.Protocol):
     async def _reply(self, exchange: Exchange) -> m.Reply:
         request = exchange.request
         try:
-            return await HANDLERS[type(request)](self._server.core, exchange, request)
+            return await self._server.handlers[type(request)](exchange, request)
         except CompiledError as error:
             return m.Failure.of(error)
         except Exception as error:
@@ -248,4 +281,4 @@ class Connection(asyncio.Protocol):
         if self.open.get(request_id) is exchange:
             del self.open[request_id]
             self._hold(-exchange.size)
-        self._server.last_active = time.monotonic()
+        self._server.note_activity()

@@ -1,4 +1,4 @@
-"""Start, serve, drain."""
+"""The daemon's life: it starts, serves, finishes what it has begun, and exits."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ import time
 from typing import NamedTuple
 
 from compiled import config as configs
-from compiled import settings
+from compiled.base import settings
+from compiled.base.text import one_line
 from compiled.config import Config
 from compiled.errors import CompiledError
-from compiled.text import one_line
 from compiled.version import __version__
-from compiled_daemon.core import Core
-from compiled_daemon.folders import Folders
-from compiled_daemon.handlers import recorded, warming
-from compiled_daemon.logs import log
+from compiled_daemon.base.folders import Folders
+from compiled_daemon.base.live_config import LiveConfig
+from compiled_daemon.base.logs import log
+from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.server import systemd
 from compiled_daemon.server.address import Address, Inherited
 from compiled_daemon.server.listener import Server
-from compiled_daemon.tasks import Tasks
+from compiled_daemon.server.parts import Parts
 
 _ON_DEMAND_IDLE_SECONDS = 600
 _FIXED_AT_START = ("group", "metrics", "remote", "dask", "cache.read_only")
@@ -47,51 +47,61 @@ async def serve(config: Config, arguments: Arguments) -> None:
         on_failure.callback(address.release)
         folders = Folders(service=not arguments.on_demand)
         on_failure.callback(folders.close)
-        core = Core(config, folders, arguments.workers)
+        live = LiveConfig(config, arguments.workers)
+        parts = Parts(live, folders)
         if config.metrics.port and not arguments.on_demand:
             from compiled_daemon.server import metrics
 
-            metrics.start(core)
+            metrics.start(config.metrics, parts.counters, parts.status)
         on_failure.pop_all()
     arguments = arguments._replace(config=arguments.config or settings.path_in("COMPILED_CONFIG"))
     os.chdir("/")  # keep no file system busy
     with contextlib.closing(folders):
-        await Life(core, address, arguments).run()
+        lifecycle = Lifecycle(live, parts, address, arguments)
+        await lifecycle.start()
+        log.info(
+            "compiled %s serves %s with %d workers; the cache is in %s",
+            __version__,
+            address.path,
+            live.budget,
+            folders.cache,
+        )
+        await lifecycle.run()
 
 
-class Life:
-    def __init__(self, core: Core, address: Address | Inherited, arguments: Arguments) -> None:
-        self._core = core
+class Lifecycle:
+    def __init__(
+        self, config: LiveConfig, parts: Parts, address: Address | Inherited, arguments: Arguments
+    ) -> None:
+        self._config = config
+        self._parts = parts
         self._address = address
         self._arguments = arguments
-        self._server = Server(core)
-        self._stopping = asyncio.Event()
-        self._stopped = asyncio.Event()
+        self._server = Server(config, parts.handlers)
+        self._stopping = parts.shutdown.wanted
+        self._stopped = parts.shutdown.finished
         self._draining: asyncio.Task[None] | None = None
         self._notifier = systemd.Notifier(managed=not arguments.on_demand)
-        core.stop = self._stop
 
-    async def run(self) -> None:
-        core, loop = self._core, asyncio.get_running_loop()
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, self._interrupt)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         await self._server.listen(self._address.socket)
-        log.info(
-            "compiled %s serves %s with %d workers; the cache is in %s",
-            *(__version__, self._address.path, core.pool.budget, core.folders.cache),
-        )
+
+    async def run(self) -> None:
         if self._arguments.on_demand:
             with contextlib.suppress(OSError):
                 os.write(1, b"ready\n")
             os.dup2(2, 1)
         else:
-            core.background.start(warming.at_start(core))
+            self._parts.background.start(self._parts.prewarmer.at_start())
         watches = Tasks()
         watches.start(self._watch_idleness())
-        watches.start(recorded.follow_drivers(core, at_start=not self._arguments.on_demand))
-        if core.tier:
-            watches.start(core.tier.check())
+        watches.start(self._parts.recorded.follow_drivers(at_start=not self._arguments.on_demand))
+        if self._parts.tier:
+            watches.start(self._parts.tier.check())
         watches.start(self._server.drop_stalled())
         self._notifier.send("READY=1")
         reporting = asyncio.create_task(self._report())
@@ -102,18 +112,18 @@ class Life:
         reporting.cancel()
 
     async def _report(self) -> None:
-        counters = self._core.counters
+        counters = self._parts.counters
         while self._notifier:
-            gauges = self._core.gauges()
+            gauges = self._parts.status.gauges()
             self._notifier.send(
                 f"STATUS={counters.hits} hits, {counters.compiles} compiles; "
                 f"{gauges['building']} building, {gauges['queued']} queued",
-                *["WATCHDOG=1"] * bool(self._notifier.watchdog_seconds),
             )
+            if self._notifier.watchdog_seconds:
+                self._notifier.send("WATCHDOG=1")
             await asyncio.sleep(min(self._notifier.watchdog_seconds / 3 or 5, 5))
 
     def _reload(self) -> None:
-        core = self._core
         self._notifier.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             config = configs.load(self._arguments.config)
@@ -122,12 +132,12 @@ class Life:
             self._notifier.send(f"STATUS=keeping the old config: {one_line(str(error))}")
         else:
             for key in _FIXED_AT_START:
-                if operator.attrgetter(key)(config) != operator.attrgetter(key)(core.config):
+                if operator.attrgetter(key)(config) != operator.attrgetter(key)(self._config.now):
                     log.warning("the change of `%s` takes effect at the next start", key)
-            core.reconfigure(config)
+            self._config.replace(config)
             log.info("reloaded %s", config.path or "the defaults")
             if not (self._arguments.on_demand or self._server.draining):
-                core.background.start(warming.at_start(core))
+                self._parts.background.start(self._parts.prewarmer.at_start())
         self._notifier.send("READY=1")
 
     def _interrupt(self) -> None:
@@ -136,19 +146,15 @@ class Life:
             self._draining.cancel()
         self._stopping.set()
 
-    async def _stop(self) -> None:
-        self._stopping.set()
-        await self._stopped.wait()
-
     async def _watch_idleness(self) -> None:
-        core, server = self._core, self._server
+        server = self._server
         while True:
-            limit: float | None = core.config.idle_exit
+            limit: float | None = self._config.now.idle_exit
             if limit is None and self._arguments.on_demand:
                 limit = _ON_DEMAND_IDLE_SECONDS
             await asyncio.sleep(min(limit or 60, 20) / 4)
-            if server.requests(stops=False) or core.builder.flights or core.background:
-                server.last_active = time.monotonic()
+            if server.requests(stops=False) or self._parts.flights or self._parts.background:
+                server.note_activity()
             elif not self._address.reachable():
                 log.info("the socket was removed")
                 break
@@ -169,12 +175,12 @@ class Life:
     async def _shut_down(self) -> None:
         self._let_go()
         self._draining = asyncio.create_task(self._drain())
-        await asyncio.wait([self._draining], timeout=self._core.config.limits.drain_time)
+        await asyncio.wait([self._draining], timeout=self._config.now.limits.drain_time)
         self._draining.cancel()
         for connection in list(self._server.connections):
             if connection.busy:
                 connection.close()  # its client builds by itself
-        await self._core.close()
+        await self._parts.close()
         log.info("stopped")
         self._stopped.set()
         if stops := self._server.requests(stops=True):
@@ -182,10 +188,7 @@ class Life:
         self._server.hang_up()
 
     async def _drain(self) -> None:
-        await self._core.background.cancel()
+        await self._parts.background.cancel()
         while requests := self._server.requests(stops=False):
             await asyncio.wait(requests)
-        await self._core.builder.flights.finish()
-        await self._core.finishing.tasks.finish()
-        if self._core.tier:
-            await self._core.tier.finish_writes()
+        await self._parts.finish_work()

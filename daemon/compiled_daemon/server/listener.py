@@ -7,31 +7,28 @@ import socket
 import sys
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
-from compiled import messages as m
-from compiled_daemon.core import Core
+from compiled.config import Limits
+from compiled.protocol import messages as m
+from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.server.address import BACKLOG
-from compiled_daemon.server.connection import Connection
-
-
-@dataclass
-class Usage:
-    """What one user holds."""
-
-    connections: int = 0
-    memory: int = 0
+from compiled_daemon.server.connection import Connection, Handlers, Usage
 
 
 class Server:
-    def __init__(self, core: Core) -> None:
-        self.core = core
+    def __init__(self, config: LiveConfig, handlers: Handlers) -> None:
+        self.handlers = handlers
+        self._config = config
         self.connections: set[Connection] = set()
         self.draining = False
         self.last_active = time.monotonic()
         self._beating = False
         self._usage: defaultdict[int, Usage] = defaultdict(Usage)
+
+    @property
+    def limits(self) -> Limits:
+        return self._config.now.limits
 
     async def listen(self, sock: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -43,14 +40,21 @@ class Server:
 
     def admit(self, connection: Connection) -> Usage:
         self.connections.add(connection)
-        self.last_active = time.monotonic()
+        self.note_activity()
         usage = self._usage[connection.peer.uid]
-        usage.connections += 1
+        usage.add(connections=1)
         return usage
+
+    def dismiss(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        self._usage[connection.peer.uid].add(connections=-1)
+
+    def note_activity(self) -> None:
+        self.last_active = time.monotonic()
 
     async def drop_stalled(self) -> None:
         while True:
-            await asyncio.sleep(min(max(self.core.config.limits.stall_time / 4, 0.01), 15))
+            await asyncio.sleep(min(max(self.limits.stall_time / 4, 0.01), 15))
             for connection in list(self.connections):
                 connection.drop_if_stalled()
 

@@ -8,16 +8,19 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from compiled.config.file import Metrics
 from compiled.errors import ConfigError
-from compiled_daemon.core import Core
+from compiled_daemon.base.counters import Counters
+from compiled_daemon.handlers.status import Status
 
 
 class _Collector(Collector):
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, counters: Counters, status: Status) -> None:
+        self._counters = counters
+        self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        for name, value in self._core.counters.values().items():
+        for name, value in self._counters.values().items():
             if isinstance(value, dict):
                 label = {"hits_by_origin": "origin", "cubins": "check"}.get(name, "reason")
                 family = CounterMetricFamily(f"compiled_{name}", _help(name), labels=[label])
@@ -26,7 +29,7 @@ class _Collector(Collector):
                 yield family
             else:
                 yield CounterMetricFamily(f"compiled_{name}", _help(name), value)
-        for name, number in self._core.gauges().items():
+        for name, number in self._status.gauges().items():
             yield GaugeMetricFamily(f"compiled_{name}", _help(name), number)
 
 
@@ -34,12 +37,12 @@ def _help(name: str) -> str:
     return f"`{name}` in `compiled stats`"
 
 
-def start(core: Core) -> None:
+def start(config: Metrics, counters: Counters, status: Status) -> None:
     """Serves on a thread, for as long as the process lives."""
-    host, port = core.config.metrics.address, core.config.metrics.port
+    host, port = config.address, config.port
     assert port is not None
     registry = prometheus_client.CollectorRegistry()
-    registry.register(_Collector(core))
+    registry.register(_Collector(counters, status))
     prometheus_client.ProcessCollector(registry=registry)
     try:
         prometheus_client.start_http_server(port, host, registry)

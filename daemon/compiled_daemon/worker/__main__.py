@@ -8,11 +8,12 @@ import resource
 import socket
 from pathlib import Path
 
-from compiled import codec, libraries
-from compiled import messages as m
+from compiled.base import libraries
+from compiled.protocol import codec
+from compiled.protocol import messages as m
 from compiled_daemon.worker import confine
 from compiled_daemon.worker.compiler import Compiler
-from compiled_daemon.worker.jobs import TO_WORKER, Probe
+from compiled_daemon.worker.messages import TO_WORKER, Probe
 
 
 def main() -> None:
@@ -31,6 +32,7 @@ def main() -> None:
         confine.lower_priority()
     link = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    hidden = given.hide
     compiler = Compiler(given.backend, given.scratch, given.library)
     decoder = codec.Decoder(TO_WORKER, max_frame=1 << 31)
     while data := link.recv(1 << 20):
@@ -38,9 +40,9 @@ def main() -> None:
         while frame := decoder.next():
             assert isinstance(frame.message, m.Message)
             # Before a client's first byte reaches the compiler. The device says where that lies.
-            if given.hide and (device := getattr(frame.message, "device", None)):
-                confine.confine(given.scratch, device.files, given.hide)
-                given.hide = None
+            if hidden and (device := getattr(frame.message, "device", None)):
+                confine.confine(given.scratch, device.files, hidden)
+                hidden = None
             link.sendall(codec.encode(frame.id, compiler.answer(frame.message)))
             if frame.message == Probe(warm_up=True):
                 compiler.warm_up()

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from compiled import backend as backends
-from compiled import messages as m
-from compiled.backend import Product, Task
+from compiled import compilers
+from compiled.compilers.interface import Product
+from compiled.compilers.job import Job
+from compiled.compilers.scan import BOM
 from compiled.errors import CompiledError, CompileError, UnservableError
-from compiled.scan import BOM, scan
-from compiled_daemon.worker.jobs import (
+from compiled.protocol import messages as m
+from compiled_daemon.worker.messages import (
     ClblastPrograms,
     CompareBinaries,
     Compile,
     Compiled,
-    Job,
     LearnClblast,
     MakeLaunchCode,
 )
@@ -30,20 +32,27 @@ _TRIPWIRE = "compiled_header_is_not_in_the_snapshot"
 
 class Compiler:
     def __init__(self, backend: str, scratch: Path, library: bytes) -> None:
-        self._backend = backends.get(backend)
-        self._scratch = scratch
+        self._backend = compilers.get(backend)
         self._root = os.fsencode(scratch / "job")
         self._backend.prepare(scratch, library)
 
     def answer(self, message: m.Message) -> m.Message:
         try:
             if isinstance(message, LearnClblast):
-                from compiled.backends.opencl import clblast, identity
+                from compiled.compilers.opencl import clblast, identity
 
                 device = identity.handle(message.device).int_ptr
                 return ClblastPrograms(tuple(clblast.learn(device, message.options)))
-            if isinstance(message, MakeLaunchCode | CompareBinaries):
-                return self._with_binary(message)
+            if isinstance(message, MakeLaunchCode):
+                code = self._backend.launch_code(
+                    message.device, message.binary, message.flags, message.path
+                )
+                return m.DriverFiles((code,))
+            if isinstance(message, CompareBinaries):
+                same = self._backend.same_kernels(
+                    message.device, message.binaries, message.flags, message.files
+                )
+                return m.Done(int(same))
             if not isinstance(message, Compile):
                 known = self._backend.architectures()
                 return m.Devices(architectures=tuple(known), devices=tuple(self._backend.devices()))
@@ -63,34 +72,20 @@ class Compiler:
             if len({each.name for each in devices}) == 1:
                 self.answer(Compile(Job(self._backend.name, b""), devices[0]))
 
-    def _with_binary(self, order: MakeLaunchCode | CompareBinaries) -> m.Message:
-        from compiled.backends.opencl import loaded
-
-        if isinstance(order, CompareBinaries):
-            return m.Done(int(loaded.same_kernels(*msgspec.structs.astuple(order))))
-        return m.DriverFiles((loaded.launch_code(self._scratch, *msgspec.structs.astuple(order)),))
-
-    def _compile(self, order: Compile) -> Product:
-        job = order.job
-        task = Task(
-            order.device,
-            job.source,
-            job.flags,
-            job.folders,
-            order.export,
-            self._scratch,
-            order.may_load,
-            job.names,
-            toolkit=not (
-                job.without_toolkit or (self._backend.toolkit_names and scan(job.source).closed)
-            ),
+    def _compile(self, message: Compile) -> Product:
+        job = message.job
+        build = functools.partial(
+            self._backend.compile,
+            device=message.device,
+            export=message.export,
+            may_load=message.may_load,
         )
         try:
             self._lay_out(job)
             with contextlib.chdir(self._path(job.cwd)):
-                return self._compile_guarded(job, task)
+                return self._compile_guarded(job, build)
         except CompileError as error:
-            lacking = job.without_toolkit and "open source file" in error.log
+            lacking = job.without_toolkit and self._backend.missing_own_header(error.log)
             if lacking or "': Permission denied" in error.log:
                 text = "the source needs a header that the worker must not use"
                 raise UnservableError(text, reason="system-header") from None
@@ -98,24 +93,24 @@ class Compiler:
         finally:
             shutil.rmtree(self._root, ignore_errors=True)
 
-    def _compile_guarded(self, job: Job, task: Task) -> Product:
+    def _compile_guarded(self, job: Job, build: Callable[[Job], Product]) -> Product:
         """A compiler may find a header that the caller lacks in folders of its own, and the key
         would not cover it. A last include folder that holds an #error under each such name tells
         whether one is really included."""
         foreign = [name for name in job.absent if not self._backend.own_header(name)]
         if not foreign:
-            return self._backend.compile(task)
+            return build(job)
         folder = b"tripwires" + job.cwd.removeprefix(b"work")
         for name in foreign:
             with contextlib.suppress(FileExistsError, NotADirectoryError, IsADirectoryError):
                 self._write(os.path.join(folder, name), f"#error {_TRIPWIRE}\n".encode())
         last = os.path.relpath(self._path(folder), self._path(job.cwd))
         try:
-            return self._backend.compile(task._replace(folders=(*task.folders, last)))
+            return build(msgspec.structs.replace(job, folders=(*job.folders, last)))
         except CompileError as error:
             if _TRIPWIRE not in error.log:
                 raise
-        self._backend.compile(task)  # as a rule this raises the compiler's own "not found"
+        build(job)  # As a rule, this raises the compiler's own "not found".
         raise UnservableError(
             "the source includes a header from the compiler's own folders", reason="system-header"
         )

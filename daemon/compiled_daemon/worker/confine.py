@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from compiled import compilers
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on all architectures
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 22, 38
@@ -31,7 +33,7 @@ _IO_URING_SETUP = 425
 _SYSTEM = ("/usr", "/lib*", "/bin", "/sbin", "/nix/store", "/sys", "/proc")
 _SETTINGS = ("/etc/ld.so.*", "/etc/OpenCL", "/etc/alternatives", "/etc/localtime")
 _DISTRIBUTION = ("/etc/*-release", "/etc/debian_version")  # clang finds its headers by these
-_DEVICES = ("null", "zero", "*random", "nvidia*", "dri", "kfd", "dxg", "accel", "mali*")
+_DEVICES = ("null", "zero", "*random")
 
 
 def _syscall(number: int, *arguments: int | bytes | None) -> int:
@@ -75,8 +77,9 @@ def confine(scratch: Path, driver_files: Iterable[bytes], hidden: Sequence[Path]
         for folder in {each.resolve() for each in _software(driver_files)}:
             for path in _without(folder, [each.resolve() for each in hidden]):
                 _allow(ruleset, path, _READ & known)
+        nodes = [node for name in compilers.names() for node in compilers.get(name).device_nodes]
         # NVIDIA's driver names its threads through /proc/self.
-        for path in *_matching(f"/dev/{name}" for name in _DEVICES), Path("/proc/self"):
+        for path in *_matching(f"/dev/{name}" for name in (*_DEVICES, *nodes)), Path("/proc/self"):
             _allow(ruleset, path, _USE & known)
         _allow(ruleset, scratch, known)
         _check(_syscall(_RESTRICT_SELF, ruleset, 0))

@@ -1,0 +1,73 @@
+"""The asyncio client."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from compiled.api import signatures
+from compiled.client.async_runner import AsyncRunner
+from compiled.client.base import BaseClient
+from compiled.client.calls import Steps, artifacts, bundles, caches, database, service
+from compiled.opencl import calls as programs
+from compiled.opencl import kernel_cache as kernels
+from compiled.tuning import tuner, tuner_files
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _method(
+    call: Callable[Concatenate[BaseClient, P], Steps[T]],
+) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
+    async def method(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.run(call(self, *args, **kwargs))
+
+    return signatures.describe(method, call, method=True)
+
+
+class AsyncClient(AsyncRunner):
+    """`Client`, with each method a coroutine. Concurrent calls share one connection, and to cancel
+    a task cancels its request."""
+
+    compile = _method(artifacts.compile_one)
+    compile_many = _method(artifacts.compile_many)
+    compile_routine = _method(artifacts.compile_routine)
+    get_or_build = _method(programs.get_or_build)
+    get_or_build_many = _method(programs.get_or_build_many)
+    get_routine = _method(programs.get_routine)
+    has = _method(caches.has)
+    get = _method(caches.get)
+    entries = _method(caches.entries)
+    remove = _method(caches.remove)
+    clear = _method(caches.clear)
+    close_context = _method(caches.close_context)
+    prewarm = _method(service.prewarm)
+    prewarm_recorded = _method(service.prewarm_recorded)
+    prewarm_clblast = _method(service.prewarm_clblast)
+    why = _method(service.why)
+    get_parameters = _method(database.get_parameters)
+    override_parameters = _method(database.override_parameters)
+    reset_parameters = _method(database.reset_parameters)
+    import_parameters = _method(tuner_files.import_parameters)
+    list_parameters = _method(database.list_parameters)
+    record_runtime = _method(database.record_runtime)
+    best_options = _method(database.best_options)
+    top_options = _method(database.top_options)
+    prune_options = _method(database.prune_options)
+    pin = _method(database.pin)
+    unpin = _method(database.unpin)
+    pins = _method(database.pins)
+    publish_tuning = _method(database.publish_tuning)
+    pull_tuning = _method(database.pull_tuning)
+    tune = _method(tuner.tune)
+    kernel_cache = _method(kernels.kernel_cache)
+    add_kernel = _method(kernels.add_kernel)
+    export_bundle = _method(bundles.export_bundle)
+    import_bundle = _method(bundles.import_bundle)
+    devices = _method(service.devices)
+    stats = _method(service.stats)
+    stop = _method(service.stop)
+
+
+signatures.name_methods(AsyncClient)

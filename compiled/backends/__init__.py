@@ -1,1 +1,0 @@
-"""One module for each compiler. See `compiled.backend` for the interface."""

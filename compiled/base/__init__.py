@@ -1,0 +1,1 @@
+"""What every part needs: settings, text, units, sockets and the dynamic linker."""

@@ -1,0 +1,94 @@
+"""Where things are, from the environment. Clients and the daemon agree through this module."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from pathlib import Path
+
+SYSTEM_SOCKET = Path("/run/compiled/daemon.sock")
+_OFF = ("0", "false", "no", "off")
+
+
+def path_in(name: str) -> Path | None:
+    value = os.environ.get(name)
+    return Path(os.path.abspath(os.path.expanduser(value))) if value else None
+
+
+def disabled() -> bool:
+    return os.environ.get("COMPILED_DISABLE", "").lower() not in ("", *_OFF)
+
+
+def autostart() -> bool:
+    return os.environ.get("COMPILED_AUTOSTART", "").lower() not in _OFF
+
+
+def chosen_cache_dir() -> Path | None:
+    return path_in("COMPILED_CACHE_DIR")
+
+
+def runtime_dir() -> Path:
+    """A folder for this user on this host. It is not under HOME, which hosts may share."""
+    base = path_in("XDG_RUNTIME_DIR")
+    if base and os.access(base, os.W_OK) and base.stat().st_uid == os.geteuid():
+        return base / "compiled"
+    # Not TMPDIR: batch systems give each job its own, and the jobs should share one daemon.
+    return Path(f"/tmp/compiled-{os.geteuid()}")
+
+
+def make_private(folder: Path) -> None:
+    """Create a folder for this user alone, and refuse one that another user put there."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():
+        raise PermissionError(f"{folder} belongs to another user")
+
+
+def socket_path() -> Path:
+    if path := path_in("COMPILED_SOCKET"):
+        return path
+    # Each cache folder has its own daemon, so that what a client builds lands where it said.
+    if cache := chosen_cache_dir():
+        return runtime_dir() / f"daemon-{zlib.crc32(os.fsencode(cache)):08x}.sock"
+    return runtime_dir() / "daemon.sock"
+
+
+def client_socket_path() -> Path:
+    """Where to connect: to the system's daemon, if this user may and has none of their own."""
+    path = socket_path()
+    chosen = path_in("COMPILED_SOCKET") or chosen_cache_dir()
+    shared = not chosen and not os.path.exists(path) and os.access(SYSTEM_SOCKET, os.W_OK)
+    return SYSTEM_SOCKET if shared else path
+
+
+def trusted_owners() -> set[int]:
+    named = os.environ.get("COMPILED_TRUSTED_UID", "")
+    return {0, os.geteuid(), int(named) if named.isdecimal() else 0}
+
+
+def config_path() -> Path | None:
+    """The config file in force. One named by the environment is returned even if it is missing."""
+    if path := path_in("COMPILED_CONFIG"):
+        return path
+    import platformdirs
+
+    for path in platformdirs.user_config_path("compiled"), Path("/etc/compiled"):
+        if os.path.isfile(path / "config.toml"):
+            return path / "config.toml"
+    return None
+
+
+def shipped(name: str) -> Path:
+    """A data folder of the project: inside an installed package, or beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def variables(prefixes: tuple[bytes, ...]) -> tuple[bytes, ...]:
+    """NAME=value for each variable whose name begins with one of `prefixes`."""
+    environ = os.environb
+    return tuple(sorted(b"%s=%s" % (n, environ[n]) for n in environ if n.startswith(prefixes)))
+
+
+def read_only_dirs() -> list[str]:
+    given = os.environ.get("COMPILED_READ_ONLY_DIRS", "").split(":")
+    return [os.path.abspath(each) for each in given if each]

@@ -1,0 +1,34 @@
+"""What the blocking and the asyncio client have in common."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from pathlib import Path
+
+from compiled.client.transport.endpoint import Endpoint
+
+
+class BaseClient:
+    """A client's settings. Every call takes them as its first argument."""
+
+    def __init__(
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        *,
+        autostart: bool | None = None,
+        fallback: bool = True,
+        config: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """`socket` and `autostart` default to what the environment says.
+
+        `config` is for a daemon that this client starts. With `fallback=False`, what the daemon
+        cannot serve is an error, and is not built in this process.
+        """
+        self.endpoint = Endpoint(_absolute(socket), autostart, _absolute(config))
+        self.fallback = fallback
+        self.policy = weakref.proxy(self)  # Programs may pass this where a call takes the client.
+
+
+def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(os.path.abspath(path))

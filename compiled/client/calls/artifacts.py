@@ -1,0 +1,184 @@
+"""Calls that give binaries."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from compiled import compilers
+from compiled.base import settings
+from compiled.client import calls
+from compiled.client.artifact import Artifact, GivenDevice, Headers, Spec, as_bytes
+from compiled.client.base import BaseClient
+from compiled.client.calls import Ask, Steps
+from compiled.compilers.options import GivenOptions, split
+from compiled.config import routines
+from compiled.errors import CompiledError, CompileError, RequestError, UnavailableError
+from compiled.protocol import messages as m
+from compiled.protocol.records import Shapes
+
+log = logging.getLogger("compiled")
+_DISABLED = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
+
+
+def send_builds(requests: Sequence[m.Build]) -> Steps[list[m.Reply]]:
+    if settings.disabled():
+        return [_DISABLED] * len(requests)
+    replies: list[m.Reply] = yield Ask(requests)
+    return replies
+
+
+def check_fallback(client: BaseClient, failure: m.Failure) -> None:
+    """Raise the failure unless a build in this process may do better."""
+    error = failure.error()
+    if isinstance(error, CompileError | RequestError) or not client.fallback:
+        raise error
+    log.info("building in this process: %s", failure.message)
+
+
+def header_contents(headers: Headers | None) -> dict[bytes, bytes]:
+    contents = {os.fsencode(name): as_bytes(text) for name, text in (headers or {}).items()}
+    routines.check_header_names(contents)
+    return contents
+
+
+def checked_source(source: object) -> bytes:
+    if not isinstance(source, str | bytes | bytearray | memoryview):
+        raise RequestError(f"the source must be str or bytes, not {type(source).__name__}")
+    return as_bytes(source) if isinstance(source, str) else bytes(source)
+
+
+def _names(given: Sequence[str]) -> tuple[bytes, ...]:
+    return tuple(map(as_bytes, [given] if isinstance(given, str) else dict.fromkeys(given)))
+
+
+def build_request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
+    compiler = compilers.get(spec.backend)
+    return m.Build(
+        source=checked_source(spec.source),
+        options=compiler.implied_options(split(spec.options)),
+        backend=compiler.name,
+        device=calls.device_choice(spec.device),
+        arch=spec.arch,
+        headers=header_contents(spec.headers),
+        name=os.fsencode(spec.name),
+        context=spec.context,
+        routine=spec.routine,
+        precision=spec.precision and routines.precision_name(spec.precision),
+        export=spec.export,
+        shapes=spec.shapes,
+        best=spec.best,
+        names=_names(spec.name_expressions),
+        environment=environment,
+    )
+
+
+def _artifact(client: BaseClient, request: m.Build, reply: m.Reply) -> Steps[Artifact]:
+    if not isinstance(reply, m.Failure):
+        return Artifact.of(calls.expect(reply, m.Built))
+    check_fallback(client, reply)
+    from compiled.client import local
+
+    built = yield from calls.work(functools.partial(local.build, request))
+    return Artifact.of(built, passed_through=reply.reason)
+
+
+def compile_one(
+    client: BaseClient,
+    source: str | bytes,
+    options: GivenOptions = "",
+    backend: str = "opencl",
+    device: GivenDevice = None,
+    arch: str | None = None,
+    headers: Headers | None = None,
+    *,
+    name: str = "",
+    context: str = "",
+    routine: str = "",
+    precision: str = "",
+    export: bool = True,
+    shapes: Shapes | None = None,
+    best: bool = False,
+    name_expressions: Sequence[str] = (),
+) -> Steps[Artifact]:
+    """Get the binary of `source` for one device, from a cache or by compiling it.
+
+    `headers` maps include names to their text. `name` is what the log calls the source.
+    `context`, `routine` and `precision` label the entry. With `routine` and `shapes`, a pin for
+    them is served instead, and `best` adds the fastest options that were measured for them.
+    With `export=False`, a PoCL binary leaves code generation to the launch, as a source build does.
+    CUDA and HIP build for `arch` if it is given, and instantiate `name_expressions`.
+    """
+    spec = Spec(
+        source=source,
+        options=options,
+        backend=backend,
+        device=device,
+        arch=arch,
+        headers=headers,
+        name=name,
+        context=context,
+        routine=routine,
+        precision=precision,
+        export=export,
+        shapes=shapes,
+        best=best,
+        name_expressions=name_expressions,
+    )
+    request = build_request(spec, calls.environment())
+    (reply,) = yield from send_builds([request])
+    return (yield from _artifact(client, request, reply))
+
+
+def compile_many(
+    client: BaseClient, specs: Iterable[Spec | str | bytes], *, return_errors: bool = False
+) -> Steps[list[Artifact | CompiledError]]:
+    """Build many programs in parallel, and return their artifacts in order.
+
+    The first error is raised when all are done. With `return_errors`, each stands in its place.
+    """
+    environment = calls.environment()
+    requests = [build_request(s if isinstance(s, Spec) else Spec(s), environment) for s in specs]
+    order = sorted(range(len(requests)), key=lambda index: -len(requests[index].source or b""))
+    replies = dict(zip(order, (yield from send_builds([requests[i] for i in order])), strict=True))
+    results: list[Artifact | CompiledError] = []
+    for index, request in enumerate(requests):
+        try:
+            results.append((yield from _artifact(client, request, replies[index])))
+        except CompiledError as error:
+            if not return_errors:
+                raise
+            results.append(error)
+    return results
+
+
+def compile_routine(
+    client: BaseClient,
+    routine: str,
+    precision: str = "",
+    device: GivenDevice = None,
+    *,
+    options: GivenOptions = "",
+    parameters: Mapping[str, int] | None = None,
+    context: str = "",
+    shapes: Shapes | None = None,
+    best: bool = False,
+    arch: str | None = None,
+) -> Steps[Artifact]:
+    """Get the binary of a routine from the daemon's config or the catalogue."""
+    request = m.Build(
+        options=split(options),
+        device=calls.device_choice(device),
+        arch=arch,
+        context=context,
+        routine=routine,
+        precision=precision and routines.precision_name(precision),
+        parameters=dict(parameters or {}),
+        shapes=shapes,
+        best=best,
+        environment=calls.environment(),
+    )
+    (reply,) = yield from send_builds([request])
+    return (yield from _artifact(client, request, reply))

@@ -1,0 +1,80 @@
+"""Calls about the daemon as a whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from compiled.client import calls
+from compiled.client.base import BaseClient
+from compiled.client.calls import Steps
+from compiled.client.transport.session import OnProgress
+from compiled.errors import ConfigError
+from compiled.protocol import messages as m
+from compiled.protocol.records import Device, Miss, Outcome, Routine
+
+
+def stats(client: BaseClient) -> Steps[dict[str, Any]]:
+    """The daemon's counters. This starts no daemon."""
+    return (yield from calls.ask(m.GetStats(), m.Stats, may_start=False)).values
+
+
+def devices(client: BaseClient, selector: str = "all") -> Steps[list[Device]]:
+    """The devices that the daemon finds with this process's environment."""
+    request = m.GetDevices(selector, environment=calls.environment())
+    return list((yield from calls.ask(request, m.Devices)).devices)
+
+
+def stop(client: BaseClient) -> Steps[None]:
+    """Have the daemon finish what clients wait for, and exit. Returns when it has let go."""
+    yield from calls.ask(m.Stop(), m.Done, may_start=False)
+
+
+def prewarm_recorded(
+    client: BaseClient, *, on_progress: OnProgress | None = None
+) -> Steps[list[Outcome]]:
+    """Build for today's devices what was asked for before, the most used first."""
+    request = m.Prewarm(recorded=True, environment=calls.environment())
+    return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)
+
+
+def prewarm_clblast(
+    client: BaseClient, *, on_progress: OnProgress | None = None
+) -> Steps[list[Outcome]]:
+    """Build all that CLBlastFillCache would, for every device."""
+    request = m.Prewarm(clblast=True, environment=calls.environment())
+    return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)
+
+
+def why(client: BaseClient, limit: int = 10) -> Steps[list[Miss]]:
+    """The latest misses, the newest first, each with how it differs from the nearest build."""
+    return list((yield from calls.ask(m.Why(limit), m.Misses)).misses)
+
+
+def prewarm(
+    client: BaseClient,
+    config: str | os.PathLike[str] | Sequence[Routine] | None = None,
+    *,
+    architectures: Sequence[str] = (),
+    on_progress: OnProgress | None = None,
+) -> Steps[list[Outcome]]:
+    """Build every routine of a config for every device, and return when all is stored.
+
+    Without `config`, those of the config in force; else the daemon's; else the catalogue.
+    CUDA and HIP routines are built for those of `architectures` that are theirs, if any are.
+    """
+    if config is None or isinstance(config, str | os.PathLike):
+        from compiled.config import load
+
+        loaded = load(config)
+        if config is not None and not (loaded.routines or loaded.clblast):
+            raise ConfigError(f"{os.fspath(config)} has no [[routine]] to prewarm")
+        routines = loaded.routines or None
+        request = m.Prewarm(routines, clblast=loaded.clblast, environment=calls.environment())
+    else:
+        request = m.Prewarm(tuple(config), environment=calls.environment())
+    request = msgspec.structs.replace(request, architectures=tuple(architectures))
+    return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)

@@ -1,0 +1,127 @@
+"""Blocking connections: one for each thread that is in a call, and none shared with a fork."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+import select
+import socket
+import weakref
+from collections.abc import Sequence
+
+from compiled.client.transport.endpoint import SILENCE_SECONDS, Endpoint
+from compiled.client.transport.session import Call, OnProgress, Session
+from compiled.errors import CompiledError, UnavailableError
+from compiled.protocol import codec
+from compiled.protocol import messages as m
+
+_RECEIVE = 1 << 20
+_connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    for connection in list(_connections):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+class _Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        self.session = Session()
+        self._socket = sock
+        # Used again and again, since fresh memory costs more in page faults than a hit takes.
+        self._inbox = memoryview(mmap.mmap(-1, _RECEIVE, mmap.MAP_PRIVATE))
+        self._poller = select.poll()
+        self._events = select.POLLIN
+        self._poller.register(sock, self._events)
+        self.close = weakref.finalize(self, sock.close)
+        _connections.add(self)
+
+    def run(self) -> None:
+        """Exchange bytes until every call has its reply."""
+        session, sock, held = self.session, self._socket, 0
+        while session.busy:
+            if session.outgoing:
+                try:
+                    del session.outgoing[: sock.send(session.outgoing, socket.MSG_NOSIGNAL)]
+                except BlockingIOError:
+                    pass
+                except ConnectionError:
+                    session.outgoing.clear()  # its last words may say why it hung up
+            events = select.POLLIN | (select.POLLOUT if session.outgoing else 0)
+            if events != self._events:
+                self._poller.modify(sock, events)
+                self._events = events
+            ready = self._poller.poll(SILENCE_SECONDS * 1000)
+            if not ready:
+                raise TimeoutError
+            if ready[0][1] != select.POLLOUT:
+                if not (count := sock.recv_into(self._inbox[held:])):
+                    raise ConnectionResetError
+                held += count
+                data = self._inbox[:held]
+                if held == _RECEIVE or not (session.between_frames and codec.is_cut_short(data)):
+                    held = 0
+                    session.receive(data)
+
+
+class ConnectionPool:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._idle: list[_Connection] = []  # pop and append are atomic, so a fork holds no lock
+
+    def ask(
+        self, requests: Sequence[m.Request], may_start: bool, on_progress: OnProgress | None
+    ) -> list[m.Reply]:
+        """One reply for each request: a Failure if the daemon gave none."""
+        replies: dict[int, m.Reply] = {}
+        calls = [
+            Call(request, functools.partial(replies.__setitem__, index), on_progress)
+            for index, request in enumerate(requests)
+        ]
+        error: CompiledError = UnavailableError("the daemon closed the connection")
+        # A daemon can exit, or be killed, at any moment. The next one gets a try.
+        for fresh in (False, True):
+            connection = None
+            try:
+                connection = self._take(may_start, fresh)
+                for call in calls:
+                    connection.session.start(call)
+                connection.run()
+            except BaseException as trouble:
+                if connection:
+                    connection.close()
+                    calls = connection.session.abandon()
+                if isinstance(trouble, ConnectionError):
+                    continue
+                if isinstance(trouble, TimeoutError):
+                    error = self._endpoint.silent()
+                elif isinstance(trouble, CompiledError):
+                    error = UnavailableError(trouble.message, reason=trouble.reason)
+                else:
+                    raise
+            else:
+                self._idle.append(connection)
+            break
+        return [replies.get(index) or m.Failure.of(error) for index in range(len(requests))]
+
+    def _take(self, may_start: bool, fresh: bool) -> _Connection:
+        if fresh:
+            self.close()
+        while connection := self._pop():
+            if connection.close.alive:
+                return connection
+        return _Connection(self._endpoint.connect(may_start))
+
+    def _pop(self) -> _Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def close(self) -> None:
+        while connection := self._pop():
+            connection.close()

@@ -1,0 +1,161 @@
+"""One asyncio connection that carries all of a client's concurrent calls."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+from collections.abc import Sequence
+
+from compiled.client.transport.endpoint import SILENCE_SECONDS, Endpoint
+from compiled.client.transport.session import Call, OnProgress, Session
+from compiled.errors import CompiledError, UnavailableError
+from compiled.protocol import messages as m
+
+_LOST = m.Failure.of(UnavailableError("the daemon closed the connection"))
+_TICKS = 6
+
+
+class _Connection:
+    def __init__(self, sock: socket.socket, endpoint: Endpoint) -> None:
+        self.closed = False
+        self._socket = sock
+        self._endpoint = endpoint
+        self._session = Session()
+        self._pid = os.getpid()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(sock, self._read)
+        self._silent_ticks = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def call(self, request: m.Request, on_progress: OnProgress | None) -> m.Reply:
+        future: asyncio.Future[m.Reply] = self._loop.create_future()
+
+        def on_reply(reply: m.Reply) -> None:
+            if not future.done():
+                future.set_result(reply)
+
+        request_id = self._session.start(Call(request, on_reply, on_progress))
+        if self._timer is None:
+            self._silent_ticks = 0
+            self._tick()
+        self._write()
+        try:
+            return await future
+        except asyncio.CancelledError:
+            if not self.closed:
+                self._session.cancel(request_id)
+                self._write()
+            raise
+
+    def _write(self) -> None:
+        outgoing = self._session.outgoing
+        try:
+            del outgoing[: self._socket.send(outgoing, socket.MSG_NOSIGNAL) if outgoing else 0]
+        except BlockingIOError:
+            pass
+        except OSError:
+            outgoing.clear()  # the reader finds out why
+        if outgoing:
+            self._loop.add_writer(self._socket, self._write)
+        else:
+            self._loop.remove_writer(self._socket)
+
+    def _read(self) -> None:
+        self._silent_ticks = 0
+        try:
+            data = self._socket.recv(1 << 18)
+            self._session.receive(data)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        except CompiledError as error:
+            self.close(m.Failure.of(UnavailableError(error.message, reason=error.reason)))
+            return
+        if not data:
+            self.close(_LOST)
+        elif self._session.outgoing:
+            self._write()
+
+    def _tick(self) -> None:
+        # Ticks, not the clock: time for which the application blocked its loop is not silence.
+        self._timer = None
+        if self._silent_ticks >= _TICKS and self._session.busy:
+            self.close(m.Failure.of(self._endpoint.silent()))
+        elif self._session.busy:
+            self._silent_ticks += 1
+            self._timer = self._loop.call_later(SILENCE_SECONDS / _TICKS, self._tick)
+
+    def close(self, reply: m.Failure) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        # A fork shares its parent's epoll set, and must leave it alone.
+        if self._pid == os.getpid() and not self._loop.is_closed():
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            for call in self._session.abandon():
+                call.on_reply(reply)
+        self._socket.close()
+
+
+class Multiplexer:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        # Per process and loop, since neither a socket nor a task can serve two.
+        self._links: dict[tuple[int, object], asyncio.Task[_Connection | m.Failure]] = {}
+
+    async def ask(
+        self, requests: Sequence[m.Request], may_start: bool, on_progress: OnProgress | None
+    ) -> list[m.Reply]:
+        """One reply for each request: a Failure if the daemon gave none."""
+        if len(requests) == 1:
+            return [await self._call(requests[0], may_start, on_progress)]
+        return await asyncio.gather(*(self._call(r, may_start, on_progress) for r in requests))
+
+    async def _call(
+        self, request: m.Request, may_start: bool, on_progress: OnProgress | None
+    ) -> m.Reply:
+        # A daemon can exit, or be killed, at any moment. The next one gets a try.
+        for _ in range(2):
+            link = await self._link(may_start)
+            if isinstance(link, m.Failure):
+                return link
+            reply = _LOST if link.closed else await link.call(request, on_progress)
+            if reply is not _LOST:
+                break
+        return reply
+
+    async def _link(self, may_start: bool) -> _Connection | m.Failure:
+        key = os.getpid(), asyncio.get_running_loop()
+        task = self._links.get(key)
+        if task and not task.done():
+            link = await asyncio.shield(task)
+            if isinstance(link, _Connection) or link.reason != "no-daemon" or not may_start:
+                return link
+            task = self._links[key]
+        if task is None or (task.done() and not _usable(task)):
+            task = self._links[key] = asyncio.create_task(self._connect(may_start))
+        return await asyncio.shield(task)
+
+    async def _connect(self, may_start: bool) -> _Connection | m.Failure:
+        try:
+            sock = await asyncio.to_thread(self._endpoint.connect, may_start)
+        except UnavailableError as error:
+            return m.Failure.of(error)
+        return _Connection(sock, self._endpoint)
+
+    def close(self) -> None:
+        closed = m.Failure.of(CompiledError("the client was closed"))
+        for task in self._links.values():
+            if not task.done():
+                task.cancel()
+            elif link := _usable(task):
+                link.close(closed)
+        self._links.clear()
+
+
+def _usable(task: asyncio.Task[_Connection | m.Failure]) -> _Connection | None:
+    link = None if task.cancelled() else task.result()
+    return link if isinstance(link, _Connection) and not link.closed else None

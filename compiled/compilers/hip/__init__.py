@@ -1,0 +1,261 @@
+"""The HIP back end: the installed HIP RTC library, through ctypes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from compiled.compilers import rtc
+from compiled.compilers.interface import Environment, Product
+from compiled.compilers.job import Job
+from compiled.compilers.options import extend
+from compiled.compilers.scan import BOM, Scan, scan
+from compiled.errors import RequestError, UnservableError
+from compiled.protocol.records import Device, KernelInfo
+
+# From ROCm 5.3 on, HIP RTC is a library of its own.
+_LIBRARIES = [f"lib{name}.so{v}" for name in ("hiprtc", "amdhip64") for v in ("", ".7", ".6", ".5")]
+_ARCHITECTURE = r"(gfx[\w-]+)(?::sramecc[+-])?(?::xnack[+-])?"
+_INVALID_OPTION, _COMPILATION, _LINKING = 5, 6, 12
+_SEARCH_PATHS = b"CPATH", b"CPLUS_INCLUDE_PATH"
+_FILE_NAME = b"compiled-source"
+
+
+class Hip(rtc.RuntimeCompiler):
+    name = "hip"
+    platform = "HIP RTC"
+    vendor = "Advanced Micro Devices, Inc."
+    shares_process = False  # its clang and an OpenCL driver's mix up their symbols, and crash
+    searches_system = True
+    example = "gfx90a"
+    device_nodes = ("kfd", "dri")
+    architecture_options = (b"--offload-arch", b"--gpu-architecture", b"--amdgpu-target")
+    supported = (
+        rb"(?s)-[DU].*|-w|-W[\w=+-]+|-g[\w-]*|-O(?:\d|s|z|fast)?|--?std=[\w+]+"
+        rb"|--gpu-max-threads-per-block=\d+|-mcode-object-version=\d"
+        rb"|-m(?:no-)?(?:wavefrontsize64|cumode|unsafe-fp-atomics)"
+        rb"|-f(?:no-)?(?:fast-math|finite-math-only|unsafe-math-optimizations|unroll-loops"
+        rb"|strict-aliasing|fp-contract=[\w-]+|gpu-flush-denormals-to-zero"
+        rb"|gpu-approx-transcendentals|hip-fp32-correctly-rounded-divide-sqrt)"
+    )
+    debug = (b"-g",)
+    loading_variables = (b"LD_LIBRARY_PATH", b"ROCM_PATH", b"HIP_PATH")
+    selecting_variables = (b"HIP_VISIBLE_DEVICES", b"ROCR_VISIBLE_DEVICES", b"HSA_OVERRIDE_GFX")
+    variables = (
+        *loading_variables,
+        *selecting_variables,
+        *(b"HIPRTC_", b"AMD_COMGR_", b"HIP_DEVICE_LIB_PATH", *_SEARCH_PATHS),
+    )
+
+    def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        """The caller reads these folders for the snapshot, and workers never hear of them."""
+        paths = filter(None, map(os.environb.get, _SEARCH_PATHS))
+        return extend(given, tuple(b"-I" + (f or b".") for path in paths for f in path.split(b":")))
+
+    def relevant(self, environment: Environment) -> Environment:
+        return tuple(
+            each for each in super().relevant(environment) if not each.startswith(_SEARCH_PATHS)
+        )
+
+    def steering(self, device: Device, environment: Environment) -> Environment:
+        result = super().steering(device, environment)
+        for name, _, value in (item.partition(b"=") for item in result):
+            if name.endswith(b"OPTIONS_APPEND"):
+                extra = self.parse(value.split())
+                if extra.folders or extra.unsupported or scan(value) != Scan():
+                    text = f"{os.fsdecode(name)} holds options that can reach outside the snapshot"
+                    raise UnservableError(text, reason="environment")
+        return result
+
+    def has_hardware(self) -> bool:
+        return os.path.exists("/dev/kfd")
+
+    def names_architecture(self, text: str) -> bool:
+        return text.lower().startswith("gfx")
+
+    def architecture(self, known: Sequence[Device], name: str, local: Device | None) -> Device:
+        # Checked here, since HIP RTC dies of an architecture that it does not know.
+        name = local.architecture if local and name == "native" else name
+        match = re.fullmatch(_ARCHITECTURE, name)
+        device = self.variant(known, match[1] if match else "", name)
+        if lacking := {each[:-1] for each in name.split(":")[1:]} - set(device.features):
+            text = f"the architecture {name!r} has no {min(lacking)} setting; leave that out"
+            raise RequestError(text, reason="unknown-architecture")
+        return device
+
+    def own_header(self, name: bytes) -> bool:
+        plain = name.startswith(b"hip/") and b".." not in name
+        return plain and any((each.parent / os.fsdecode(name)).exists() for each in _headers())
+
+    def prepare(self, scratch: Path, library: bytes) -> None:
+        super().prepare(scratch, library)
+        os.environ["AMD_COMGR_CACHE"] = "0"
+
+    @functools.cache  # noqa: B019 (there is one instance)
+    def architectures(self) -> list[Device]:
+        from ctypes import CDLL, byref, c_char_p, c_size_t
+
+        from compiled.base import libraries
+
+        with _program(b"\n"):  # this loads the compiler
+            found = libraries.mapped(rb"libamd_comgr")
+        if not found:
+            raise _missing("libamd_comgr")
+        comgr, count, isa, names = CDLL(os.fsdecode(found[0])), c_size_t(), c_char_p(), {}
+        comgr.amd_comgr_get_isa_count(byref(count))
+        for index in range(count.value):
+            comgr.amd_comgr_get_isa_name(c_size_t(index), byref(isa))
+            names[(isa.value or b"").decode().partition("--")[2]] = _features(comgr, isa)
+        own = _file()
+        files = [own, found[0], libraries.holding("LLVMContextCreate", found[0])]
+        files += (bytes(each) for each in Path(os.fsdecode(own)).parent.glob("libhiprtc-b*.so.?"))
+        # hiprtcVersion says 9.0 for many releases, and the file's name tells them apart.
+        version = os.fsdecode(os.path.realpath(own)).partition(".so.")[2]
+        headers = rtc.tree_digest(_headers())
+        files += map(bytes, _headers())
+        return [
+            msgspec.structs.replace(self.describe(name, version, files, headers), features=features)
+            for name, features in names.items()
+        ]
+
+    def devices(self) -> list[Device]:
+        if not self.has_hardware():
+            return []
+        from ctypes import byref, c_int, create_string_buffer
+
+        try:
+            runtime = _load("hipGetDeviceCount")
+        except UnservableError:
+            return []
+        count, found = c_int(), []
+        for index in range(0 if runtime.hipGetDeviceCount(byref(count)) else count.value):
+            properties, name, bus = (create_string_buffer(1 << 14) for _ in range(3))
+            runtime.hipGetDeviceProperties(properties, index)
+            runtime.hipDeviceGetName(name, 256, index)
+            runtime.hipDeviceGetPCIBusId(bus, 256, index)
+            # The structure's layout changes between releases, but it holds this text in all.
+            if match := re.search(_ARCHITECTURE, properties.raw[256:].decode("ascii", "replace")):
+                gpu = msgspec.structs.replace(
+                    self.architectures()[0],
+                    name=name.value.decode() or match[1],
+                    architecture=match[0],
+                    index=index,
+                    slot=f"pci-{bus.value.decode()}",
+                )
+                found.append(gpu)
+        return found
+
+    def compile(
+        self, job: Job, device: Device, *, export: bool = True, may_load: bool = True
+    ) -> Product:
+        from ctypes import byref, c_char_p
+
+        hip = _library()
+        options = [f"--offload-arch={device.architecture}".encode()]
+        options += [*(b"-I" + folder for folder in job.folders), *job.flags]
+        # The name expressions are added to the source's end, which may be in a comment.
+        with _program(job.source.removeprefix(BOM) + b"\n") as program:
+            for expression in job.names:
+                hip.hiprtcAddNameExpression(program, expression)
+            listed = (c_char_p * len(options))(*options)
+            status = hip.hiprtcCompileProgram(program, len(options), listed)
+            temporary = rb"/[^\n:]*?/comgr-[\w-]+/input/(?:CompileSource|%s)" % _FILE_NAME
+            log = re.sub(temporary, rtc.SOURCE_NAME, _output(program, "ProgramLog").rstrip(b"\0"))
+            if status in (_INVALID_OPTION, _COMPILATION, _LINKING):
+                bad = re.search(rb"(?m)^error: (?:unsupported option|unknown arg|invalid val)", log)
+                raise self.rejected(log, options=status == _INVALID_OPTION or bool(bad))
+            binary = b"" if status else _output(program, "Code")
+            if not binary:
+                text = f"HIP RTC failed with status {status}: {log.decode(errors='replace')}"
+                raise UnservableError(text, reason="driver-error")
+            lowered = {}
+            for expression in job.names:
+                name = c_char_p()
+                if hip.hiprtcGetLoweredName(program, expression, byref(name)) or not name.value:
+                    raise self.rejected(b"no kernel or variable is " + expression, options=False)
+                lowered[expression.decode()] = name.value.decode()
+        kernels = dict.fromkeys(re.findall(rb"\0([\w$]+)\.kd(?=\0)", binary))  # descriptors
+        return Product(binary, log, tuple(KernelInfo(k.decode()) for k in kernels), lowered)
+
+
+def _features(comgr: Any, isa: object) -> tuple[str, ...]:
+    from ctypes import byref, c_uint64
+
+    about, features, found = c_uint64(), c_uint64(), c_uint64()
+    look_up = comgr.amd_comgr_metadata_lookup
+    if comgr.amd_comgr_get_isa_metadata(isa, byref(about)) or look_up(
+        about, b"Features", byref(features)
+    ):
+        return ()
+    return tuple(n for n in ("sramecc", "xnack") if not look_up(features, n.encode(), byref(found)))
+
+
+def _missing(what: str) -> UnservableError:
+    return UnservableError(
+        f"HIP builds need {what}, which cannot be loaded; install ROCm (on Debian: "
+        "apt install libamdhip64-5), or name its folder in ROCM_PATH or LD_LIBRARY_PATH",
+        reason="no-compiler",
+    )
+
+
+def _load(symbol: str) -> Any:
+    from ctypes import CDLL
+
+    named = [os.environ[each] for each in ("HIP_PATH", "ROCM_PATH") if os.environ.get(each)]
+    for folder in (*(f"{each}/lib/" for each in named), "", "/opt/rocm/lib/"):
+        for name in _LIBRARIES:
+            with contextlib.suppress(OSError):
+                if hasattr(library := CDLL(folder + name), symbol):
+                    return library
+    raise _missing("libhiprtc or libamdhip64")
+
+
+@functools.cache
+def _library() -> Any:
+    return _load("hiprtcCompileProgram")
+
+
+def _file() -> bytes:
+    from compiled.base import libraries
+
+    return libraries.holding("hiprtcCompileProgram", os.fsencode(_library()._name))
+
+
+@functools.cache
+def _headers() -> list[Path]:
+    """The `include/hip` of the library's installation, if it has one."""
+    prefixes = Path(os.fsdecode(_file())).resolve().parents[1:3]
+    return [each / "include/hip" for each in prefixes if (each / "include/hip").is_dir()][:1]
+
+
+@contextlib.contextmanager
+def _program(source: bytes) -> Iterator[Any]:
+    from ctypes import byref, c_void_p
+
+    program = c_void_p()
+    if _library().hiprtcCreateProgram(byref(program), source, _FILE_NAME, 0, None, None):
+        raise _missing("libamd_comgr")
+    try:
+        yield program
+    finally:
+        _library().hiprtcDestroyProgram(byref(program))
+
+
+def _output(program: Any, what: str) -> bytes:
+    from ctypes import byref, c_size_t, create_string_buffer
+
+    size = c_size_t()
+    getattr(_library(), f"hiprtcGet{what}Size")(program, byref(size))
+    data = create_string_buffer(size.value + 1)
+    getattr(_library(), f"hiprtcGet{what}")(program, data)
+    return data.raw[:-1]
+
+
+BACKEND = Hip()

@@ -1,0 +1,172 @@
+"""The interface of a back end.
+
+Most methods are rules: they load no driver, and the daemon calls them. Those from `prepare` on do
+load one. Workers call them, and so does a client that has to build by itself.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from compiled.compilers.job import Job
+from compiled.errors import RequestError
+from compiled.protocol.records import Device, KernelInfo, Record
+
+Environment = tuple[bytes, ...]  # sorted NAME=value items
+
+
+class Options(NamedTuple):
+    """Compiler options, taken apart."""
+
+    flags: tuple[bytes, ...]  # in order, without the include folders
+    folders: tuple[bytes, ...]
+    unsupported: tuple[bytes, ...] = ()  # flags that might read or write files
+    debug: bool = False  # the binary will hold file names
+    arch: str = ""  # if an option named one; it is not among the flags
+
+
+class Product(Record, frozen=True):
+    """What a compiler made of a job."""
+
+    binary: bytes
+    log: bytes = b""
+    kernels: tuple[KernelInfo, ...] = ()
+    lowered: dict[str, str] = {}  # the symbol of each name expression
+    files: dict[str, bytes] = {}  # for the caller's driver cache
+    launch_folder: str = ""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    variables: ClassVar[tuple[bytes, ...]]
+    """How the names of the variables that this back end's drivers read begin."""
+    by_architecture: ClassVar = False
+    """Whether it builds for an architecture's name, with or without such a device."""
+    shares_process: ClassVar = True  # it can be loaded beside other compilers
+    toolkit_names: ClassVar[tuple[bytes, ...]] = ()
+    """What its own headers include from each other, and so a caller's include folder can shadow."""
+    searches_system: ClassVar = False  # it looks in /usr/include, which no key covers
+    reads_bom: ClassVar = True
+    example: ClassVar[str] = ""  # the name of an architecture, for messages
+    device_nodes: ClassVar[tuple[str, ...]] = ()
+    """Patterns for the files below /dev through which its drivers reach their devices."""
+    scratch: Path | None = None
+    """The worker's own folder. It is None in a process that is no worker."""
+
+    @abstractmethod
+    def parse(self, given: bytes | Sequence[bytes]) -> Options:
+        """Bring options into one spelling, and take out the include folders."""
+
+    def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        """`given`, with what Python callers of this compiler are used to having added."""
+        return given
+
+    @abstractmethod
+    def relevant(self, environment: Environment) -> Environment:
+        """The variables that a worker must share with the client."""
+
+    @abstractmethod
+    def steering(self, device: Device, environment: Environment) -> Environment:
+        """Those relevant variables that can change the output, and so belong in the key."""
+
+    @abstractmethod
+    def source_name(self, device: Device) -> bytes:
+        """What logs call the main source."""
+
+    def admitted(self, theirs: Environment, own: Environment) -> Environment:
+        """The environment for another user's builds: nothing of theirs that can load code or name
+        a file. Both are `relevant` ones, and `own` is the daemon's."""
+        return own
+
+    def loading(self, library: bytes, environment: Environment) -> Environment:
+        """`environment`, changed so that it loads the driver `library`."""
+        return environment
+
+    def watched(self, environment: Environment) -> list[bytes]:
+        """Paths, besides each device's files, whose change can mean another driver."""
+        return [b"/etc/ld.so.cache"]
+
+    def driver_cache(self, device: Device, environment: Environment) -> tuple[str, ...]:
+        """Rules for `driver_cache.folder`; none if this caller's driver keeps no cache."""
+        return ()
+
+    def has_hardware(self) -> bool:
+        """False if a quick look shows that `devices` would find none."""
+        return True
+
+    def names_architecture(self, text: str) -> bool:
+        """Whether `text` is meant as one of this back end's architectures."""
+        return False
+
+    def architecture(self, known: Sequence[Device], name: str, local: Device | None) -> Device:
+        """The device that stands for `name`. `known` are the compiler's `architectures`, and
+        `local` is the GPU that "native" means."""
+        raise RequestError(f"the {self.name} back end builds for a device, not for an `arch`")
+
+    def own_header(self, name: bytes) -> bool:
+        """Whether the compiler's identity covers what it finds under this include name."""
+        return False
+
+    def missing_own_header(self, log: str) -> bool:
+        """Whether a failed build may have lacked a header that comes with the compiler."""
+        return False
+
+    def check_source(self, source: bytes) -> None:  # noqa: B027 (Most accept any.)
+        """Raises UnservableError for input that is no source text."""
+
+    def needs_linker(self, device: Device) -> bool:
+        """Whether the compiler runs `ld`."""
+        return False
+
+    def launched_kernel(self, path: str) -> str | None:
+        """Returns the kernel whose launch code lies at `path` in a program's launch folder."""
+        return None
+
+    def native_binary(self, device: Device, files: Mapping[str, bytes]) -> bytes:
+        """Returns the machine code in a product's driver files, if it may replace the binary."""
+        return b""
+
+    def prepare(self, scratch: Path, library: bytes) -> None:
+        """Makes this process a worker, before the driver loads.
+
+        The driver will keep its files in `scratch`. If `library` is given, no other is loaded.
+        """
+        self.scratch = scratch
+
+    def architectures(self) -> list[Device]:
+        """What the compiler can build for without a device. This loads it."""
+        return []
+
+    @abstractmethod
+    def devices(self) -> list[Device]:
+        """Returns the devices that are present."""
+
+    @abstractmethod
+    def compile(
+        self, job: Job, device: Device, *, export: bool = True, may_load: bool = True
+    ) -> Product:
+        """Compiles in the current folder, where the job's files must lie already.
+
+        With `export`, code is generated for every kernel. Without `may_load`, the compiler must
+        not load what it made, since that runs the source's code. Raises CompileError, with the
+        log, if the compiler rejects the job.
+        """
+
+    def launch_code(
+        self, device: Device, binary: bytes, flags: Sequence[bytes], path: str
+    ) -> bytes:
+        """Makes the driver file at `path`, as a launch would. Returns nothing if it cannot."""
+        return b""
+
+    def same_kernels(
+        self,
+        device: Device,
+        binaries: Sequence[bytes],
+        flags: Sequence[bytes],
+        files: Mapping[str, bytes],
+    ) -> bool:
+        """Whether the driver loads all these binaries, and answers every query about them alike."""
+        return False

@@ -1,0 +1,129 @@
+"""The OpenCL back end."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from compiled.compilers.interface import Backend, Environment, Options, Product
+from compiled.compilers.job import Job
+from compiled.compilers.opencl import environment as variables
+from compiled.compilers.opencl import nvidia, options, pocl
+from compiled.compilers.options import extend
+from compiled.errors import UnservableError
+from compiled.protocol.records import Device
+
+SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # how it begins, in either byte order
+
+
+class OpenCL(Backend):
+    name = "opencl"
+    device_nodes = ("nvidia*", "dri", "kfd", "dxg", "accel", "mali*")
+    variables = (*variables.PREFIXES, b"CLBLAST_BUILD_OPTIONS", nvidia.CACHE_OFF[:-1])
+
+    def parse(self, given: bytes | Sequence[bytes]) -> Options:
+        return options.parse(given if isinstance(given, bytes) else tuple(given))
+
+    def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        return extend(given, _pyopencl_headers())
+
+    def relevant(self, environment: Environment) -> Environment:
+        return variables.relevant(environment)
+
+    def steering(self, device: Device, environment: Environment) -> Environment:
+        return variables.steering(device.platform, environment)
+
+    def source_name(self, device: Device) -> bytes:
+        names = {pocl.PLATFORM: pocl.SOURCE_NAME, nvidia.PLATFORM: b"<kernel>"}
+        return names.get(device.platform, b"input.cl")
+
+    def admitted(self, theirs: Environment, own: Environment) -> Environment:
+        return variables.admitted(theirs, own)
+
+    def loading(self, library: bytes, environment: Environment) -> Environment:
+        others = (item for item in environment if not item.startswith(b"OCL_ICD_"))
+        return (*others, b"OCL_ICD_VENDORS=" + library)
+
+    def watched(self, environment: Environment) -> list[bytes]:
+        return super().watched(environment) + variables.icd_files(environment)
+
+    def driver_cache(self, device: Device, environment: Environment) -> tuple[str, ...]:
+        if device.platform == pocl.PLATFORM and pocl.CACHE_OFF.isdisjoint(environment):
+            return pocl.CACHE
+        if device.platform == nvidia.PLATFORM and nvidia.CACHE_OFF + b"1" not in environment:
+            return nvidia.CACHE
+        return ()
+
+    def check_source(self, source: bytes) -> None:
+        if source.startswith(SPIRV):
+            raise UnservableError("SPIR-V is left to the driver", reason="spir-v")
+
+    def needs_linker(self, device: Device) -> bool:
+        return device.platform == pocl.PLATFORM
+
+    def launched_kernel(self, path: str) -> str | None:
+        match = pocl.LAUNCH.fullmatch(path)
+        return match[1] if match else None
+
+    def native_binary(self, device: Device, files: Mapping[str, bytes]) -> bytes:
+        if device.platform != nvidia.PLATFORM or not files:
+            return b""
+        return nvidia.cubin_in(next(iter(files.values())))
+
+    def prepare(self, scratch: Path, library: bytes) -> None:
+        super().prepare(scratch, library)
+        pocl.prepare(scratch)
+        nvidia.prepare(scratch)
+        # The daemon is the cache, and a second one in each worker would only grow.
+        os.environ.update(NEO_CACHE_PERSISTENT="0", MESA_SHADER_CACHE_DISABLE="true")
+        if library:
+            # Other drivers would only add start-up time and take GPU memory.
+            (scratch / "vendors").mkdir()
+            (scratch / "vendors" / "driver.icd").write_bytes(library)
+            os.environ["OCL_ICD_VENDORS"] = str(scratch / "vendors")
+            os.environ.pop("OCL_ICD_FILENAMES", None)
+
+    def devices(self) -> list[Device]:
+        from compiled.compilers.opencl import identity
+
+        return [device for device, _ in identity.devices()]
+
+    def compile(
+        self, job: Job, device: Device, *, export: bool = True, may_load: bool = True
+    ) -> Product:
+        from compiled.compilers.opencl import driver
+
+        return driver.compile_job(job, device, self.scratch, full_export=export, may_load=may_load)
+
+    def launch_code(
+        self, device: Device, binary: bytes, flags: Sequence[bytes], path: str
+    ) -> bytes:
+        from compiled.compilers.opencl import loaded
+
+        assert self.scratch
+        return loaded.launch_code(self.scratch, device, binary, flags, path)
+
+    def same_kernels(
+        self,
+        device: Device,
+        binaries: Sequence[bytes],
+        flags: Sequence[bytes],
+        files: Mapping[str, bytes],
+    ) -> bool:
+        from compiled.compilers.opencl import loaded
+
+        return loaded.same_kernels(device, binaries, flags, files)
+
+
+@functools.cache
+def _pyopencl_headers() -> tuple[bytes, ...]:
+    spec = importlib.util.find_spec("pyopencl")
+    if spec is None or spec.origin is None:
+        return ()
+    return b"-I", os.fsencode(Path(spec.origin).with_name("cl"))
+
+
+BACKEND = OpenCL()

@@ -1,0 +1,66 @@
+"""OpenCL build options, which a driver takes as one string."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+
+from compiled.compilers.interface import Options
+from compiled.compilers.options import HIDDEN_OPTION
+
+_WORD = re.compile(rb'(?:"[^"]*"|\S)+')
+_NEXT_OPTION = re.compile(rb"\s+(?=-[A-Za-z-])")
+# Options that are known to touch no file. Any other goes to the caller's own driver.
+_SUPPORTED = re.compile(
+    rb"-[DU].*|-I|-(?:cl|nv)-[\w.=+,-]+|-w|-W[\w=+-]+|-g\d?|-O[\dsz]?"
+    rb"|-f(?:no-)?(?:bin-\w+|fast-math|unroll-loops|fp-contract=\w+|denormal-fp-math=[\w-]+)",
+    re.DOTALL,
+)
+
+
+@functools.lru_cache(maxsize=256)
+def parse(given: bytes | tuple[bytes, ...]) -> Options:
+    words = iter(_WORD.findall(given)) if isinstance(given, bytes) else _words(given)
+    flags, folders = [], []
+    for word in words:
+        if word in (b"-I", b"-D", b"-U"):
+            word += next(words, b"")
+        if word.startswith(b"-I") and word != b"-I":
+            folders.append(word[2:].replace(b'"', b""))
+        else:
+            flags.append(word)
+    unsupported = [f for f in flags if not _SUPPORTED.fullmatch(f) or HIDDEN_OPTION.search(f)]
+    debug = any(flag.startswith(b"-g") for flag in flags)
+    return Options(tuple(flags), tuple(folders), tuple(unsupported), debug)
+
+
+def _words(items: Sequence[bytes]) -> Iterator[bytes]:
+    """PyOpenCL joins items with spaces, so one item may hold several options. Other spaces are
+    meant as part of a folder or a value, and need quotes to reach the driver as such."""
+    previous = b""
+    for item in items:
+        if previous == b"-I":
+            yield item
+        elif b'"' in item:
+            yield from _WORD.findall(item)
+        else:
+            for word in filter(None, _NEXT_OPTION.split(item.strip())):
+                word = re.sub(rb"^(-[DUI])\s+", rb"\1", word)
+                name, equals, value = word.partition(b"=")
+                if word.startswith(b"-I"):
+                    yield word
+                elif equals and (previous == b"-D" or name.startswith(b"-D")):
+                    yield name + equals + _quoted(value)
+                else:
+                    yield from word.split()
+        previous = item
+
+
+def _quoted(text: bytes) -> bytes:
+    return b'"%s"' % text if re.search(rb"\s", text) else text
+
+
+def join(flags: Sequence[bytes], folders: Sequence[bytes] = ()) -> bytes:
+    # Folders go first, so that a flag that lacks its value cannot take one for it.
+    return b" ".join([*(b"-I " + _quoted(folder) for folder in folders), *flags])

@@ -1,0 +1,135 @@
+"""What is particular to PoCL."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from compiled.base import libraries
+
+PLATFORM = "Portable Computing Language"
+SOURCE_NAME = b"<source>"
+CACHE = ("POCL_CACHE_DIR=", "XDG_CACHE_HOME=/pocl/kcache", "HOME=/.cache/pocl/kcache")
+CACHE_OFF = {b"POCL_KERNEL_CACHE=0", b"POCL_WORK_GROUP_SPECIALIZATION=0"}
+# Below a program's folder: a kernel's code for a local size, a zero offset and a small grid.
+LAUNCH = re.compile(r"(\w+)/((?:[1-9]\d{0,3}-){2}[1-9]\d{0,3}(?:-goffs0)?(?:-smallgrid)?)/\1\.so")
+NEUTRAL_VARIABLES = (
+    b"POCL_CACHE_DIR=",
+    b"POCL_KERNEL_CACHE=",
+    b"POCL_DEBUG=",
+    b"POCL_TRACING",
+    b"POCL_AFFINITY=",
+    b"POCL_LEAVE_KERNEL_COMPILER_TEMP_FILES=",
+    b"POCL_MAX_PTHREAD_COUNT=",
+    b"POCL_PTHREAD_MIN_THREADS=",
+    b"POCL_MAX_COMPUTE_UNITS=",
+    b"POCL_CPU_MAX_CU_COUNT=",
+    b"POCL_MEMORY_LIMIT=",
+    b"POCL_SIG",
+)
+
+
+def cache_dir(scratch: Path) -> Path:
+    # PoCL puts the source here, so that `#include "../x.h"` starts here too. The depth keeps
+    # such a path inside the scratch folder.
+    return scratch.joinpath("pocl", *"12345678")
+
+
+def prepare(scratch: Path) -> None:
+    cache_dir(scratch).mkdir(parents=True)
+    os.environ.update(
+        POCL_CACHE_DIR=str(cache_dir(scratch)),
+        POCL_KERNEL_CACHE="1",
+        POCL_MAX_PTHREAD_COUNT="1",  # a worker launches nothing
+        POCL_SIGFPE_HANDLER="0",
+    )
+
+
+def empty_cache(scratch: Path) -> None:
+    """No build may see what an earlier one left, which a crash can have cut short."""
+    shutil.rmtree(cache_dir(scratch), ignore_errors=True)
+    cache_dir(scratch).mkdir(parents=True, exist_ok=True)
+
+
+def tidy_log(log: bytes, scratch: Path) -> bytes:
+    """Replace the source's temporary name, which differs with each build."""
+    folder = re.escape(os.fsencode(cache_dir(scratch)))
+    return re.sub(folder + rb"/+tempfile[_-]\w+\.cl", SOURCE_NAME, log)
+
+
+def lean_export(scratch: Path, kernels: Sequence[str], export: Callable[[], bytes]) -> bytes | None:
+    """Export a CPU program without generating code that no launch will use.
+
+    Asked for a binary, PoCL first compiles every kernel for an unknown work-group size, at many
+    times the cost of the build. Yet a launch compiles the kernel for its own size from the bitcode
+    in the binary, and ignores that code. PoCL skips a kernel whose file is in its cache already, so
+    each gets a placeholder there, and in the binary the placeholders get a name that PoCL never
+    looks for. What is left is the state of a source build. None: this did not work out.
+    """
+    names = [f"/{kernel}/0-0-0/{kernel}.so" for kernel in kernels]
+    placeholder = _stand_in(scratch, kernels, names)
+    if placeholder is None:
+        return None
+    binary = export()
+    renamed = 0
+    for name in names:
+        # A file is stored as its name, a 32-bit size and its content.
+        content = len(placeholder).to_bytes(4, "little") + placeholder
+        stored = name.encode() + content
+        renamed += binary.count(stored)
+        binary = binary.replace(stored, name.encode()[:-2] + b"no" + content)
+    if renamed != binary.count(placeholder):
+        raise RuntimeError("this PoCL stores its kernels in an unknown way")
+    return binary
+
+
+def program_folder(scratch: Path) -> str:
+    """Of the one program in the cache. A binary is unpacked under the same name everywhere."""
+    found = list(cache_dir(scratch).glob("*/*/program.bc"))
+    return str(found[0].parent.relative_to(cache_dir(scratch))) if len(found) == 1 else ""
+
+
+def launch_code(
+    scratch: Path, kernels: Sequence[str], kernel: str, shape: str, export: Callable[[], object]
+) -> None:
+    """Have PoCL make the one file that a launch of this shape would, with no launch.
+
+    PoCL reads the variable once, so a process can do this once.
+    """
+    names = [f"/{each}/{its}/{each}.so" for each in kernels for its in ("0-0-0", shape)]
+    names.remove(f"/{kernel}/{shape}/{kernel}.so")
+    if _stand_in(scratch, kernels, names):
+        os.environ["POCL_BINARY_SPECIALIZE_WG"] = shape
+        export()
+
+
+def _stand_in(scratch: Path, kernels: Sequence[str], names: Sequence[str]) -> bytes | None:
+    """Put a placeholder under each of these names in the program's folder, and return it."""
+    # An `asm` label can give a kernel any name, and PoCL shortens long ones.
+    plain = all(re.fullmatch(r"\w{1,199}", kernel) for kernel in kernels)
+    folder = program_folder(scratch)
+    placeholder = _placeholder(scratch, kernels) if plain and folder else None
+    if placeholder:
+        for path in (cache_dir(scratch) / f"{folder}{name}" for name in names):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(placeholder)
+    return placeholder
+
+
+def _placeholder(scratch: Path, kernels: Sequence[str]) -> bytes | None:
+    """A shared object that has each kernel's symbol, which PoCL looks up. PoCL needs `ld` too."""
+    import subprocess
+
+    script, output = cache_dir(scratch) / "symbols.ld", cache_dir(scratch) / "placeholder.so"
+    script.write_text("".join(f'"_pocl_kernel_{kernel}_workgroup" = 1;\n' for kernel in kernels))
+    # Without one real input, ld writes an object that cannot be loaded.
+    libc = libraries.holding("getpid", None)
+    flags = ["-shared", "-s", "-z", "noseparate-code", "-z", "norelro"]
+    try:
+        subprocess.run(["ld", *flags, "-o", output, script, libc], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return output.read_bytes() if libraries.loads(output) else None

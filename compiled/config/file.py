@@ -1,0 +1,239 @@
+"""Reads and checks the TOML config. docs/config.md describes each key."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from compiled import compilers
+from compiled.base import settings, units
+from compiled.base.units import Seconds, Size
+from compiled.compilers import options
+from compiled.config import tuning_entries as tuning
+from compiled.config.fleet import Dask, Remote, resolved
+from compiled.config.routines import check_name_expressions, precision_name
+from compiled.errors import CompiledError, ConfigError, RequestError, unknown
+from compiled.protocol.records import Routine, TuningEntry
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Defines = dict[str, bool | int | float | str]
+
+
+class Table(msgspec.Struct, frozen=True):
+    pass
+
+
+class Cache(Table, frozen=True):
+    max_size: Size = Size(5 << 30)
+    memory_size: Size = Size(128 << 20)
+    programs: Count = 4096
+    recipe_size: Size = Size(256 << 20)
+    read_only: tuple[str, ...] = ()
+
+
+class Limits(Table, frozen=True):
+    build_time: Seconds = Seconds(300)
+    build_memory: Size = Size(4 << 30)
+    worker_builds: Count = 200
+    worker_growth: Size = Size(1 << 30)
+    worker_idle: Seconds = Seconds(60)
+    drain_time: Seconds = Seconds(30)
+    frame_size: Size = Size(256 << 20)
+    header_count: Count = 4096
+    header_size: Size = Size(128 << 20)
+    queue_depth: Count = 4096
+    open_requests: Count = 1024
+    connections: Count = 4096
+    request_memory: Size = Size(1 << 30)
+    stall_time: Seconds = Seconds(60)
+
+
+class Metrics(Table, frozen=True):
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
+    address: str = "127.0.0.1"
+
+
+class RoutineTable(Table, frozen=True):
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    sources: Annotated[list[str], msgspec.Meta(min_length=1)]
+    backend: str = "opencl"
+    precisions: list[str | int] = []
+    options: str | list[str] = ""
+    defines: Defines = {}
+    variants: list[str | list[str] | Defines] = []
+    devices: list[str | int] = []
+    parameters: dict[str, int] = {}
+    search: dict[str, tuple[int, ...]] = {}
+    kernels: list[str] = []
+    architectures: list[str] = []
+    name_expressions: list[str] = []
+
+
+class TuningTable(Table, frozen=True):
+    kernel: Annotated[str, msgspec.Meta(min_length=1)]
+    parameters: Annotated[dict[str, int], msgspec.Meta(min_length=1)]
+    precision: str | int = ""
+    vendor: str = "default"
+    type: str = "default"
+    architecture: str = "default"
+    device: str = "default"
+
+
+class Document(Table, frozen=True):
+    workers: Count | None = None
+    isolation: str = "process"
+    confine: bool = True
+    group: str | None = None
+    idle_exit: Seconds | None = None
+    prewarm_on_start: bool = True
+    rebuild_on_upgrade: bool = True
+    catalogue: bool = False
+    clblast: bool = False
+    fill_driver_caches: bool = True
+    native_binaries: bool = False
+    cache: Cache = Cache()
+    limits: Limits = Limits()
+    metrics: Metrics = Metrics()
+    remote: Remote = Remote()
+    dask: Dask = Dask()
+    routine: list[RoutineTable] = []
+    tuning: list[TuningTable] = []
+
+
+class Config(Document, frozen=True):
+    """The file's values, with its routines resolved."""
+
+    path: Path | None = None
+    routines: tuple[Routine, ...] = ()
+    tuning_entries: tuple[TuningEntry, ...] = ()
+
+
+def load(path: str | os.PathLike[str] | None = None) -> Config:
+    """Read `path`, or else the config in force, or else give the defaults."""
+    file = Path(os.path.abspath(path)) if path is not None else settings.config_path()
+    if file is None:
+        return Config()
+    try:
+        raw = tomllib.loads(file.read_bytes().decode("utf-8-sig"))
+        _check_keys(raw, Document, "")
+        document = msgspec.convert(raw, Document, dec_hook=units.parse)
+        return _resolve(document, file)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError, CompiledError) as error:
+        raise ConfigError(f"{file}: {str(error).replace('`$.', '`')}") from None
+
+
+def catalogue() -> tuple[Routine, ...]:
+    return load(settings.shipped("configs") / "catalogue.toml").routines
+
+
+def _check_keys(value: object, kind: Any, where: str) -> None:
+    """msgspec can refuse an unknown key, but cannot name the nearest valid one."""
+    if isinstance(value, list) and typing.get_origin(kind) is list:
+        for index, item in enumerate(value):
+            _check_keys(item, typing.get_args(kind)[0], f"{where[:-1]}[{index}].")
+    elif isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+        fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
+        for key, item in value.items():
+            if key not in fields:
+                valid = [where + name for name in fields]
+                if key in Document.__struct_fields__:
+                    raise ConfigError(f"`{where}{key}` belongs at the top, before any [table]")
+                raise ConfigError(unknown("key", where + key, valid))
+            _check_keys(item, fields[key], f"{where}{key}.")
+
+
+def _resolve(document: Document, file: Path) -> Config:
+    values = msgspec.structs.asdict(document)
+    values["isolation"] = document.isolation.lower()
+    if values["isolation"] not in ("process", "thread"):
+        raise ConfigError(unknown("isolation", document.isolation, ("process", "thread")))
+    if document.group and values["isolation"] == "thread":
+        raise ConfigError('a daemon with a `group` needs isolation = "process", to confine builds')
+    routines: dict[str, Routine] = {}
+    for table in document.routine:
+        if table.name in routines:
+            raise ConfigError(f"routine {table.name!r} is defined twice")
+        try:
+            routines[table.name] = _routine(table, file.parent)
+        except RequestError as error:
+            raise ConfigError(f"routine {table.name!r}: {error}") from None
+    if document.catalogue:
+        routines = {each.name: each for each in catalogue()} | routines
+    lower = (str(file.parent / os.path.expanduser(each)) for each in document.cache.read_only)
+    values["cache"] = msgspec.structs.replace(document.cache, read_only=tuple(lower))
+    values["remote"] = resolved(document.remote, file.parent)
+    values["dask"] = resolved(document.dask, file.parent)
+    entries = tuple(_tuning(table, routines) for table in document.tuning)
+    return Config(**values, path=file, routines=tuple(routines.values()), tuning_entries=entries)
+
+
+def _tuning(table: TuningTable, routines: Mapping[str, Routine]) -> TuningEntry:
+    try:
+        values = msgspec.structs.asdict(table)
+        values["precision"] = str(table.precision)
+        entry = tuning.normalised(TuningEntry(**values))
+        known = {each.name: each for each in catalogue()} | dict(routines)
+        if table.kernel in known and known[table.kernel].parameters:
+            tuning.check_complete(table.kernel, table.parameters, known[table.kernel].parameters)
+    except RequestError as error:
+        raise ConfigError(f"tuning of {table.kernel!r}: {error}") from None
+    return entry
+
+
+def _routine(table: RoutineTable, folder: Path) -> Routine:
+    for name in table.search:
+        if name not in table.parameters:
+            raise RequestError("search: " + unknown("parameter", name, table.parameters))
+    compiler, names = compilers.get(table.backend), tuple(map(str.encode, table.name_expressions))
+    check_name_expressions(compiler, names)
+    if compiler.parse(options.split(table.options)).arch:
+        raise RequestError("name the architecture under `architectures`, not among the options")
+    if table.architectures and not compiler.by_architecture:
+        raise RequestError('`architectures` needs backend = "cuda" or "hip"')
+    return Routine(
+        name=table.name,
+        sources=tuple(os.fsencode(folder / os.path.expanduser(each)) for each in table.sources),
+        folder=os.fsencode(folder),
+        backend=compiler.name,
+        precisions=tuple(dict.fromkeys(map(precision_name, table.precisions))),
+        options=_options(table.options, folder) + _options(table.defines, folder),
+        variants=tuple(_options(each, folder) for each in table.variants),
+        devices=tuple(map(str, table.devices)),
+        parameters=table.parameters,
+        search=table.search,
+        kernels=tuple(table.kernels),
+        architectures=tuple(table.architectures),
+        names=names,
+    )
+
+
+def _options(given: str | list[str] | Mapping[str, object], folder: Path) -> tuple[bytes, ...]:
+    """Options or a table of defines. Include folders are relative to the config, as sources are."""
+    if isinstance(given, Mapping):
+        for name in given:
+            if not (name.isascii() and name.isidentifier()):
+                raise RequestError(f"the define {name!r} is not a C identifier")
+        return tuple(
+            f"-D{name}={int(value) if isinstance(value, bool) else value}".encode()
+            for name, value in given.items()
+        )
+    result: list[bytes] = []
+    for item in options.split(given):
+        if result[-1:] == [b"-I"]:
+            result.append(os.path.join(os.fsencode(folder), item))
+        elif item.startswith(b"-I") and item != b"-I":
+            result += [b"-I", os.path.join(os.fsencode(folder), item[2:])]
+        else:
+            result.append(item)
+    return tuple(result)

@@ -1,0 +1,109 @@
+"""Turns a routine, a precision and tuning parameters into a source and its options."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from compiled import compilers
+from compiled.compilers.interface import Backend
+from compiled.compilers.scan import BOM, scan
+from compiled.errors import RequestError, unknown
+from compiled.protocol.records import PRECISIONS, File, Routine
+
+_DEFINE = re.compile(rb"(?:^| )-D ?(\w+)(?:=(-?[0-9]{1,18})(?= |$))?")
+
+
+class Part(NamedTuple):
+    """One file of a joined source."""
+
+    name: bytes
+    first_line: int
+
+
+class Expansion(NamedTuple):
+    source: bytes
+    options: tuple[bytes, ...]
+    parts: tuple[Part, ...]
+    parameters: dict[str, int]
+
+
+def precision_name(given: str | int) -> str:
+    """The name of a precision that is given in any letter case, or by its number."""
+    text = re.sub(r"[_ ]", "-", str(given).strip().lower())
+    for name, number in PRECISIONS.items():
+        if text in (name, str(number)):
+            return name
+    raise RequestError(unknown("precision", str(given), PRECISIONS))
+
+
+def choose_precision(routine: Routine, asked: str) -> str:
+    """The precision to build in: the one asked for, else single, else the routine's first."""
+    if asked:
+        name = precision_name(asked)
+        if name not in routine.precisions:
+            has = ", ".join(routine.precisions) or "none"
+            raise RequestError(f"routine {routine.name!r} has no precision {name}; it has: {has}")
+        return name
+    return "single" if "single" in routine.precisions else next(iter(routine.precisions), "")
+
+
+def expand(
+    routine: Routine,
+    files: Sequence[File | None],
+    precision: str,
+    parameters: Mapping[str, int],
+    extra: Sequence[bytes] = (),
+) -> Expansion:
+    """`files` are the routine's sources. A -D in the options wins over a parameter."""
+    source, parts = b"", []
+    for path, file in zip(routine.sources, files, strict=True):
+        if file is None or file.error:
+            why = file.error if file else "no such file"
+            raise RequestError(f"routine {routine.name!r}: cannot read {os.fsdecode(path)}: {why}")
+        if source and not source.endswith(b"\n"):
+            source += b"\n"
+        parts.append(Part(path, source.count(b"\n") + 1))
+        source += file.content.removeprefix(BOM)
+
+    given = (*routine.options, *extra)
+    defined = {name.decode(): value for name, value in _DEFINE.findall(b" ".join(given))}
+    options = [b"-DPRECISION=%d" % PRECISIONS[precision]] if precision else []
+    effective = dict(parameters)
+    for name, value in sorted(parameters.items()):
+        if not (name.isascii() and name.isidentifier()):
+            raise RequestError(f"the parameter {name!r} is not a C identifier")
+        if name not in defined:
+            options.append(f"-D{name}={value}".encode())
+        elif defined[name]:
+            effective[name] = int(defined[name])
+    folders = dict.fromkeys((*map(os.path.dirname, routine.sources), routine.folder))
+    options += [*(item for folder in folders for item in (b"-I", folder)), *given]
+    implied = compilers.get(routine.backend).implied_options(tuple(options))
+    return Expansion(source, implied, tuple(parts), effective)
+
+
+def check_header_names(names: Iterable[bytes]) -> None:
+    """Headers that are given as text must lie in one folder, each under its own name."""
+    taken = set(names)
+    for name in taken:
+        parts = name.split(b"/")
+        folders = (b"/".join(parts[:count]) for count in range(1, len(parts)))
+        if b"\0" in name or {b"", b".", b".."} & set(parts) or taken.intersection(folders):
+            raise RequestError(f"the header name {os.fsdecode(name)!r} is no plain relative path")
+
+
+def chosen_arch(asked: str | None, in_options: str) -> str | None:
+    if asked and in_options and asked.lower() != in_options.lower():
+        raise RequestError(f"`arch` is {asked} and the options say {in_options}; give only one")
+    return in_options or asked
+
+
+def check_name_expressions(compiler: Backend, names: Sequence[bytes]) -> None:
+    if names and not compiler.by_architecture:
+        raise RequestError(f"the {compiler.name} back end has no name expressions")
+    for name in names:
+        if not re.fullmatch(rb"[ -~]+", name) or b"#" in name or not scan(name).self_contained:
+            raise RequestError(f"{os.fsdecode(name)!r} is no name expression, such as 'k<float>'")

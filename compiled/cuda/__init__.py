@@ -1,0 +1,1 @@
+"""Live CUDA modules and kernels."""

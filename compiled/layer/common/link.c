@@ -1,0 +1,217 @@
+#define _GNU_SOURCE
+#include "link.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "endpoint.h"
+
+enum { REST_MS = 30000, MAX_FRAME = 512 << 20, MAX_FILE = 256 << 20 };
+
+/* After a failure that cost time, builds go straight to the driver for a while. */
+static int64_t resting_until;
+
+static void rest(void) { __atomic_store_n(&resting_until, now_ms() + REST_MS, __ATOMIC_RELAXED); }
+
+bool link_disabled(void) { return switched("COMPILED_DISABLE", false); }
+
+static bool wait_for(Link *link, short event) {
+  struct pollfd wanted = {link->socket, event, 0};
+  int64_t deadline = now_ms() + SILENCE_MS, left;
+  while ((left = deadline - now_ms()) > 0)
+    if (poll(&wanted, 1, (int)left) > 0) return true;
+  if (poll(&wanted, 1, 0) > 0) return true; /* it was this process that stood still */
+  rest();
+  return false;
+}
+
+static bool flush(Link *link) {
+  if (link->out.failed) return false;
+  for (size_t done = 0; done < link->out.size;) {
+    ssize_t sent =
+        send(link->socket, link->out.data + done, link->out.size - done, MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (sent >= 0) done += (size_t)sent;
+    else if ((errno != EAGAIN && errno != EINTR) || !wait_for(link, POLLOUT)) return false;
+  }
+  link->out.size = 0;
+  return true;
+}
+
+static bool fill(Link *link, unsigned char *to, size_t size) {
+  while (size) {
+    ssize_t got = recv(link->socket, to, size, MSG_DONTWAIT);
+    if (got > 0) to += got, size -= (size_t)got;
+    else if (!got || (errno != EAGAIN && errno != EINTR) || !wait_for(link, POLLIN)) return false;
+  }
+  return true;
+}
+
+static bool receive(Link *link, Reply *reply) {
+  unsigned char head[4];
+  if (!fill(link, head, sizeof head)) return false;
+  size_t size = (size_t)head[0] << 24 | (size_t)head[1] << 16 | (size_t)head[2] << 8 | head[3];
+  Reply got = {.frame = size <= MAX_FRAME ? malloc(size + 1) : NULL};
+  if (got.frame && fill(link, got.frame, size) &&
+      parse_message((Slice){got.frame, size}, &got.message)) {
+    *reply = got;
+    return true;
+  }
+  free(got.frame);
+  return false;
+}
+
+bool link_open(Link *link, bool may_start) {
+  *link = (Link){.socket = -1, .saved_errno = errno};
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &link->cancel_state);
+  if (link_disabled() || now_ms() < __atomic_load_n(&resting_until, __ATOMIC_RELAXED)) return false;
+  bool slow = false;
+  link->socket = endpoint_connect(may_start, &slow);
+  if (link->socket < 0) {
+    if (slow) rest();
+    return false;
+  }
+  frame_begin(&link->out, 0, "hello", 1);
+  put_text(&link->out, "version");
+  put_number(&link->out, 1);
+  frame_end(&link->out);
+  return flush(link) && receive(link, &link->welcome) &&
+         slice_is(link->welcome.message.type, "welcome");
+}
+
+void link_close(Link *link) {
+  if (link->socket >= 0) close(link->socket);
+  free(link->welcome.frame);
+  free(link->out.data);
+  pthread_setcancelstate(link->cancel_state, NULL);
+  errno = link->saved_errno;
+}
+
+static bool begins_with_any(const char *item, Slice prefixes) {
+  uint32_t count;
+  Slice prefix;
+  if (take_array(&prefixes, &count))
+    while (count-- && take_string(&prefixes, &prefix))
+      if (prefix.size && *item == (char)*prefix.data && strnlen(item, prefix.size) == prefix.size &&
+          !memcmp(item, prefix.data, prefix.size))
+        return true;
+  return false;
+}
+
+void link_put_environment(Link *link, const char *backend) {
+  Slice prefixes = map_value(link->welcome.message.variables, backend);
+  Buffer items = {0};
+  uint32_t count = 0;
+  for (char **item = environ; item && *item; item++)
+    if (begins_with_any(*item, prefixes)) put_bytes(&items, *item, strlen(*item)), count++;
+  put_text(&link->out, "environment");
+  put_array(&link->out, count);
+  unsigned char *to = buffer_extend(&link->out, items.size);
+  if (to && items.size) memcpy(to, items.data, items.size);
+  link->out.failed |= items.failed;
+  free(items.data);
+}
+
+static void put_error(Buffer *out, const char *error) {
+  put_map(out, 1);
+  put_text(out, "error");
+  put_text(out, error);
+}
+
+/* As compiled/protocol/files.py does. It looks before it opens: to open a pipe or a device has effects. */
+static void put_file(Buffer *out, Slice name) {
+  char path[PATH_MAX];
+  struct stat status;
+  if (name.size >= sizeof path || memchr(name.data, 0, name.size)) return put_error(out, "bad name");
+  memcpy(path, name.data, name.size);
+  path[name.size] = 0;
+  if (stat(path, &status))
+    return errno == ENOENT || errno == ENOTDIR ? put_nil(out) : put_error(out, "unreadable");
+  if (S_ISDIR(status.st_mode)) return put_nil(out);
+  if (!S_ISREG(status.st_mode)) return put_error(out, "not a regular file");
+  if (status.st_size > MAX_FILE) return put_error(out, "too large");
+
+  /* One byte more than it should have shows a file that grows. */
+  size_t room = (size_t)status.st_size + 1, size = 0;
+  unsigned char *content = malloc(room);
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  ssize_t got = -1;
+  while (content && file >= 0 && size < room) {
+    got = read(file, content + size, room - size);
+    if (got > 0) size += (size_t)got;
+    else if (!got || errno != EINTR) break;
+  }
+  if (got) {
+    put_error(out, "unreadable");
+  } else {
+    put_map(out, 3);
+    put_text(out, "content");
+    put_bytes(out, content, size);
+    put_text(out, "device");
+    put_number(out, status.st_dev);
+    put_text(out, "inode");
+    put_number(out, status.st_ino);
+  }
+  if (file >= 0) close(file);
+  free(content);
+}
+
+static bool send_files(Link *link, const Message *question) {
+  Slice paths = question->paths, path;
+  uint32_t count;
+  if (!take_array(&paths, &count)) return false;
+  frame_begin(&link->out, question->id, "files", 2);
+  put_text(&link->out, "serial");
+  put_number(&link->out, question->serial);
+  put_text(&link->out, "files");
+  put_array(&link->out, count);
+  while (count--) {
+    if (!take_string(&paths, &path)) return false;
+    put_file(&link->out, path);
+  }
+  frame_end(&link->out);
+  return flush(link);
+}
+
+bool link_exchange(Link *link, Reply *replies, size_t count) {
+  bool well = flush(link);
+  for (size_t open = count; well && open;) {
+    Reply reply;
+    if (!receive(link, &reply)) return false;
+    uint64_t id = reply.message.id;
+    if (slice_is(reply.message.type, "needfiles")) {
+      well = send_files(link, &reply.message);
+    } else if (!slice_is(reply.message.type, "heartbeat")) {
+      well = id >= 1 && id <= count && !replies[id - 1].frame;
+      if (well) replies[id - 1] = reply, reply.frame = NULL, open--;
+    }
+    free(reply.frame);
+  }
+  return well;
+}
+
+void report(const char *reason, Slice digest) {
+  Link link;
+  Reply reply = {0};
+  char text[65];
+  snprintf(text, sizeof text, "%.*s", digest.size == 64 ? 64 : 0, digest.size ? (char *)digest.data : "");
+  if (link_open(&link, false)) {
+    frame_begin(&link.out, 1, "report", 2);
+    put_text(&link.out, "reason");
+    put_text(&link.out, reason);
+    put_text(&link.out, "digest");
+    put_text(&link.out, text);
+    frame_end(&link.out);
+    link_exchange(&link, &reply, 1);
+  }
+  free(reply.frame);
+  link_close(&link);
+}

@@ -1,0 +1,31 @@
+/* One conversation with the daemon. Each has a socket of its own, so threads, forks and
+ * applications that close every descriptor need no care. */
+#ifndef COMPILED_LINK_H
+#define COMPILED_LINK_H
+
+#include "wire.h"
+
+/* `message` points into `frame`, which the receiver frees. */
+typedef struct {
+  unsigned char *frame;
+  Message message;
+} Reply;
+
+typedef struct {
+  int socket, cancel_state, saved_errno;
+  Reply welcome;
+  Buffer out;
+} Link;
+
+bool link_disabled(void);
+/* False, quickly, if there is no daemon. Call `link_close` either way. */
+bool link_open(Link *link, bool may_start);
+/* Writes the "environment" field of a request: the variables that this back end reads. */
+void link_put_environment(Link *link, const char *backend);
+/* Send `out`, which holds the requests 1 to `count`, and wait for all their replies. */
+bool link_exchange(Link *link, Reply *replies, size_t count);
+void link_close(Link *link);
+/* Tell the daemon that the driver built by itself. `digest` may be empty. */
+void report(const char *reason, Slice digest);
+
+#endif

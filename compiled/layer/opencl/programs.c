@@ -1,0 +1,156 @@
+/* The calls on programs. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "hooks.h"
+#include "queries.h"
+#include "serve.h"
+#include "table.h"
+
+/* Have the driver do the build that the daemon's binaries stood in for. */
+static void build_for_real(const Driver *next, cl_program program, const Program *served) {
+  next->BuildProgram(program, served->device_count, served->devices, served->options, NULL, NULL);
+}
+
+/* Before a program is built anew. False if it has kernels, which forbids that. */
+static bool give_back(const Driver *next, cl_program program, cl_uint count,
+                      const cl_device_id *devices) {
+  Program *served = table_find(program);
+  if (!served) return true;
+  table_lock();
+  bool free_of_kernels = !served->kernels;
+  if (free_of_kernels) table_remove(&served->node);
+  table_unlock();
+  if (!free_of_kernels) return false;
+  bool all_replaced = true; /* a device that is left out keeps its earlier build */
+  for (cl_uint i = 0; count && i < served->device_count; i++)
+    all_replaced &= device_place(devices, count, served->devices[i]) < count;
+  if (!all_replaced) build_for_real(next, program, served);
+  program_free(next, served);
+  return true;
+}
+
+static bool well_formed(cl_program program, cl_uint count, const cl_device_id *devices,
+                        notify_fn notify, void *data) {
+  return program && !count == !devices && (notify || !data);
+}
+
+cl_int hook_BuildProgram(const Driver *next, cl_program program, cl_uint count,
+                         const cl_device_id *devices, const char *options, notify_fn notify,
+                         void *data) {
+  Program *served = NULL;
+  if (well_formed(program, count, devices, notify, data)) {
+    if (!give_back(next, program, count, devices)) return OCL_INVALID_OPERATION;
+    if (!link_disabled()) served = serve(next, program, count, devices, options);
+  }
+  /* That includes a source with errors, so that status and log are the driver's own. */
+  if (!served) return next->BuildProgram(program, count, devices, options, notify, data);
+  table_lock();
+  table_add(&served->node);
+  table_unlock();
+  if (notify) notify(program, data);
+  return OCL_SUCCESS;
+}
+
+cl_int hook_CompileProgram(const Driver *next, cl_program program, cl_uint count,
+                           const cl_device_id *devices, const char *options, cl_uint header_count,
+                           const cl_program *headers, const char **names, notify_fn notify,
+                           void *data) {
+  if (well_formed(program, count, devices, notify, data)) {
+    if (!give_back(next, program, count, devices)) return OCL_INVALID_OPERATION;
+    report("separate-compile", (Slice){0});
+  }
+  return next->CompileProgram(program, count, devices, options, header_count, headers, names, notify,
+                              data);
+}
+
+cl_program hook_LinkProgram(const Driver *next, cl_context context, cl_uint count,
+                            const cl_device_id *devices, const char *options, cl_uint input_count,
+                            const cl_program *inputs, notify_fn notify, void *data,
+                            cl_int *status) {
+  for (cl_uint i = 0; inputs && i < input_count; i++) {
+    const Program *served = table_find(inputs[i]);
+    if (served) build_for_real(next, inputs[i], served);
+  }
+  return next->LinkProgram(context, count, devices, options, input_count, inputs, notify, data,
+                           status);
+}
+
+static cl_uint references(const Driver *next, cl_program program) {
+  cl_uint count = 0;
+  next->GetProgramInfo(program, OCL_PROGRAM_REFERENCE_COUNT, sizeof count, &count, NULL);
+  return count;
+}
+
+cl_int hook_ReleaseProgram(const Driver *next, cl_program program) {
+  Program *served = table_find(program);
+  if (!served) return next->ReleaseProgram(program);
+  /* Under the lock, so that of two releases at once exactly one sees that it is the last. */
+  table_lock();
+  bool last = references(next, program) == 1;
+  cl_int status = last ? OCL_SUCCESS : next->ReleaseProgram(program);
+  if (last) table_remove(&served->node);
+  table_unlock();
+  if (!last) return status;
+  program_free(next, served);
+  return next->ReleaseProgram(program);
+}
+
+/* These are the daemon's binaries. Asked for them, PoCL would first compile every kernel. */
+static cl_int binaries_info(const Driver *next, cl_program program, const Program *served, QUERY) {
+  size_t total_size;
+  cl_device_id *all = program_info(next, program, OCL_PROGRAM_DEVICES, &total_size);
+  if (!all) return OCL_OUT_OF_HOST_MEMORY;
+  cl_int status = value && size < total_size ? OCL_INVALID_VALUE : OCL_SUCCESS;
+  for (size_t i = 0; value && !status && i < total_size / sizeof *all; i++) {
+    cl_uint place = device_place(served->devices, served->device_count, all[i]);
+    Slice binary = place < served->device_count ? served->replies[place].message.binary : (Slice){0};
+    if (name == OCL_PROGRAM_BINARY_SIZES) ((size_t *)value)[i] = binary.size;
+    else if (binary.size && ((void **)value)[i]) memcpy(((void **)value)[i], binary.data, binary.size);
+  }
+  if (!status && size_out) *size_out = total_size;
+  free(all);
+  return status;
+}
+
+cl_int hook_GetProgramInfo(const Driver *next, cl_program program, QUERY) {
+  const Program *served = table_find(program);
+  switch (served ? name : 0) {
+  case OCL_PROGRAM_REFERENCE_COUNT: {
+    /* The driver decides whether kernels count, so its figure for the hidden program is used. */
+    cl_uint count = references(next, program) - __atomic_load_n(&served->kernels, __ATOMIC_RELAXED);
+    count += references(next, served->hidden) - 1;
+    return answer(&count, sizeof count, size, value, size_out);
+  }
+  case OCL_PROGRAM_BINARY_SIZES:
+  case OCL_PROGRAM_BINARIES:
+    return binaries_info(next, program, served, QUERIED);
+  case OCL_PROGRAM_NUM_KERNELS:
+  case OCL_PROGRAM_KERNEL_NAMES:
+  case OCL_PROGRAM_SCOPE_GLOBAL_CTORS_PRESENT:
+  case OCL_PROGRAM_SCOPE_GLOBAL_DTORS_PRESENT:
+    return next->GetProgramInfo(served->hidden, QUERIED);
+  default:
+    return next->GetProgramInfo(program, QUERIED);
+  }
+}
+
+cl_int hook_GetProgramBuildInfo(const Driver *next, cl_program program, cl_device_id device,
+                                QUERY) {
+  const Program *served = table_find(program);
+  if (!served) return next->GetProgramBuildInfo(program, device, QUERIED);
+  cl_uint place = device_place(served->devices, served->device_count, device);
+  if (place == served->device_count) { /* not built, or not the program's at all */
+    cl_int status;
+    if (next->GetProgramBuildInfo(program, device, OCL_PROGRAM_BUILD_STATUS, sizeof status, &status,
+                                  NULL))
+      return next->GetProgramBuildInfo(program, device, QUERIED);
+    if (name == OCL_PROGRAM_BUILD_LOG) return answer_text((Slice){0}, size, value, size_out);
+    /* PoCL keeps one status for all devices; other drivers refuse this for the hidden program. */
+    if (!next->GetProgramBuildInfo(served->hidden, device, QUERIED)) return OCL_SUCCESS;
+    return next->GetProgramBuildInfo(program, device, QUERIED);
+  }
+  if (name == OCL_PROGRAM_BUILD_LOG)
+    return answer_text(served->replies[place].message.log, size, value, size_out);
+  return next->GetProgramBuildInfo(served->hidden, device, QUERIED);
+}

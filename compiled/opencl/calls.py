@@ -1,0 +1,84 @@
+"""Calls that give a built pyopencl.Program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from compiled.client.artifact import Headers
+from compiled.client.base import BaseClient
+from compiled.client.calls import Steps
+from compiled.compilers.options import GivenOptions, split
+from compiled.config import routines
+from compiled.opencl.inputs import Arguments, source_arguments
+from compiled.protocol.records import Shapes
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from compiled.opencl.program import BuiltProgram
+
+
+def _obtain_in_context(
+    client: BaseClient, context: cl.Context, arguments: Sequence[Arguments]
+) -> Steps[list[BuiltProgram]]:
+    # These load PyOpenCL, which a client that only wants binaries does without.
+    from compiled.opencl.obtain import obtain
+    from compiled.opencl.program_cache import ProgramCache
+
+    cache = ProgramCache.for_context(context)
+    found = yield from obtain(client, cache, {each: each for each in arguments})
+    return [found[each] for each in arguments]
+
+
+def get_or_build(
+    client: BaseClient,
+    context: cl.Context,
+    source: str | bytes,
+    options: GivenOptions = "",
+    devices: Sequence[cl.Device] | None = None,
+    headers: Headers | None = None,
+) -> Steps[BuiltProgram]:
+    """What `pyopencl.Program(context, source).build(options, devices)` gives, compiled once."""
+    arguments = source_arguments(source, options, devices, headers)
+    return (yield from _obtain_in_context(client, context, [arguments]))[0]
+
+
+def get_or_build_many(
+    client: BaseClient,
+    context: cl.Context,
+    programs: Iterable[str | bytes | tuple[str | bytes, GivenOptions]],
+) -> Steps[list[BuiltProgram]]:
+    """`get_or_build` for each source or (source, options), compiled in parallel."""
+    pairs = (each if isinstance(each, tuple) else (each, "") for each in programs)
+    arguments = [source_arguments(*pair) for pair in pairs]
+    return (yield from _obtain_in_context(client, context, arguments))
+
+
+def get_routine(
+    client: BaseClient,
+    context: cl.Context,
+    routine: str,
+    precision: str = "",
+    *,
+    options: GivenOptions = "",
+    parameters: Mapping[str, int] | None = None,
+    devices: Sequence[cl.Device] | None = None,
+    shapes: Shapes | None = None,
+    best: bool = False,
+) -> Steps[BuiltProgram]:
+    """The program of a routine from the daemon's config or the catalogue.
+
+    A pin for `shapes` is served instead. `best` takes the fastest options measured for them.
+    """
+    arguments = Arguments(
+        None,
+        split(options),
+        None if devices is None else tuple(dict.fromkeys(devices)),
+        routine=routine,
+        precision=precision and routines.precision_name(precision),
+        parameters=tuple(sorted((parameters or {}).items())),
+        shapes=shapes,
+        best=best,
+    )
+    return (yield from _obtain_in_context(client, context, [arguments]))[0]

@@ -1,0 +1,348 @@
+"""Every message of the protocol. docs/protocol.md says how they follow each other."""
+
+# No postponed annotations here: msgspec would spend milliseconds of each start evaluating them.
+from typing import Any
+
+import msgspec
+
+from compiled.base.text import encodable
+from compiled.errors import CompiledError, error_class
+from compiled.protocol.records import (
+    BundleSummary,
+    CacheEntry,
+    Device,
+    DeviceRef,
+    File,
+    KernelInfo,
+    Launch,
+    Measurement,
+    Miss,
+    Outcome,
+    PinEntry,
+    Query,
+    Routine,
+    Shapes,
+    Tuning,
+    TuningEntry,
+)
+
+PROTOCOL_VERSION = 1
+HEARTBEAT_SECONDS = 0.5
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
+    """A msgpack map whose "type" is the name of its class in lower case."""
+
+
+# From client to daemon.
+
+
+class Hello(Message, frozen=True):
+    version: int
+
+
+class Request(Message, frozen=True, kw_only=True):
+    environment: tuple[bytes, ...] = ()  # NAME=value for those that drivers read
+
+
+class Build(Request, frozen=True):
+    """Get a program's binary. Without `source`, `routine` names one that the daemon knows."""
+
+    source: bytes | None = None
+    options: bytes | tuple[bytes, ...] = ()  # bytes: as the driver would get them
+    backend: str = "opencl"
+    device: DeviceRef | str | None = None
+    arch: str | None = None
+    headers: dict[bytes, bytes] = {}
+    name: bytes = b""  # what the log calls the source
+    context: str = ""
+    routine: str = ""
+    precision: str = ""
+    parameters: dict[str, int] = {}
+    have: str = ""  # a digest whose binary need not be sent
+    export: bool = False  # on a miss, have the driver generate code for every kernel
+    shapes: Shapes | None = None  # with `routine`: a pin for these wins
+    best: bool = False  # add the fastest options measured for `shapes`
+    names: tuple[bytes, ...] = ()  # name expressions
+
+
+class Prewarm(Request, frozen=True):
+    routines: tuple[Routine, ...] | None = None  # with no flag either: the daemon's own
+    recorded: bool = False  # what was built before
+    clblast: bool = False  # all that CLBlastFillCache would build
+    architectures: tuple[str, ...] = ()  # in place of the routines' own, and of local GPUs
+
+
+class GetDriverFiles(Request, frozen=True):
+    """Files for the caller's driver cache, which go with a binary that it was served.
+
+    Code for a new launch shape is made, and with `wait` it may be waited for.
+    """
+
+    digest: str
+    paths: tuple[str, ...]
+    wait: bool = False
+
+
+class Report(Request, frozen=True):
+    """The client built by itself. With `digest`: because the driver refused that binary."""
+
+    reason: str
+    digest: str = ""
+
+
+class Get(Request, frozen=True):
+    query: Query
+
+
+class List(Request, frozen=True):
+    query: Query
+    limit: int | None = None
+
+
+class Remove(Request, frozen=True):
+    query: Query
+
+
+class GetStats(Request, frozen=True):
+    pass
+
+
+class GetDevices(Request, frozen=True):
+    selector: str = "all"
+
+
+class Stop(Request, frozen=True):
+    pass
+
+
+class GetParameters(Request, frozen=True):
+    kernel: str
+    precision: str = ""
+    device: DeviceRef | str | None = None
+
+
+class SetParameters(Request, frozen=True):
+    """An override for one device; or, with `tuned`, a tuner's result for its twins too."""
+
+    kernel: str
+    parameters: dict[str, int]
+    precision: str = ""
+    device: DeviceRef | str | None = None
+    tuned: bool = False
+
+
+class ResetParameters(Request, frozen=True):
+    kernel: str
+    precision: str = ""  # empty: all
+    device: DeviceRef | str | None = None
+    results: bool = False  # remove what was tuned or imported for the device too
+
+
+class ImportParameters(Request, frozen=True):
+    entries: tuple[TuningEntry, ...]
+
+
+class ListParameters(Request, frozen=True):
+    kernel: str | None = None
+
+
+class RecordRuntime(Request, frozen=True):
+    routine: str
+    shapes: Shapes
+    seconds: tuple[float, ...]
+    device: DeviceRef | str | None = None
+    options: tuple[str, ...] = ()
+    parameters: dict[str, int] = {}
+
+
+class GetRuntimes(Request, frozen=True):
+    """The best `count` for each shapes. With `prune`, the others are deleted."""
+
+    routine: str
+    shapes: Shapes | None = None
+    device: DeviceRef | str | None = None
+    count: int | None = None
+    prune: bool = False
+
+
+class Hold(Request, frozen=True):
+    """Keep prewarming out of the workers for this long, and answer when they are quiet.
+
+    0 lets go, and answers with the number of builds that ran all the same.
+    """
+
+    seconds: float
+
+
+class Pin(Request, frozen=True):
+    build: Build
+    launches: tuple[Launch, ...]
+
+
+class GetPins(Request, frozen=True):
+    routine: str | None = None
+    shapes: Shapes | None = None
+    device: DeviceRef | str | None = None
+    remove: bool = False
+
+
+class Export(Request, frozen=True):
+    query: Query
+
+
+class Import(Request, frozen=True):
+    path: bytes
+
+
+class ShareTuning(Request, frozen=True):
+    """Publish tuning results to the shared tier, or pull them."""
+
+    pull: bool = False
+
+
+class Why(Request, frozen=True):
+    limit: int = 10
+
+
+class Files(Message, frozen=True):
+    """Answers NeedFiles, in its order. None stands for a file that is absent."""
+
+    serial: int
+    files: tuple[File | None, ...]
+
+
+class Cancel(Message, frozen=True):
+    pass
+
+
+# From daemon to client, while a request is open.
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class NeedFiles(Message, frozen=True):
+    serial: int
+    paths: tuple[bytes, ...]
+    piece: tuple[int, int] | None = None  # only this offset and length of each
+
+
+class Data(Message, frozen=True):
+    offset: int
+    content: bytes
+
+
+class Progress(Message, frozen=True):
+    done: int
+    total: int
+    outcome: Outcome | None = None
+
+
+# From daemon to client, closing a request.
+
+
+class Reply(Message, frozen=True):
+    pass
+
+
+class Welcome(Reply, frozen=True):
+    version: int
+    product: str
+    pid: int
+    variables: dict[str, tuple[bytes, ...]]  # per back end, how the names to send begin
+
+
+class Built(Reply, frozen=True):
+    digest: str
+    origin: str
+    binary: bytes
+    log: bytes = b""
+    kernels: tuple[KernelInfo, ...] = ()
+    device: str = ""
+    seconds: float = 0.0
+    flags: tuple[bytes, ...] = ()  # the options to load the binary with
+    parameters: dict[str, int] = {}
+    # Nothing outside the request can change the answer.
+    self_contained: bool = msgspec.field(default=False, name="closed")
+    launches: tuple[Launch, ...] = ()  # of a pin
+    lowered: dict[str, str] = {}
+    backend: str = "opencl"
+    driver_cache: tuple[str, ...] = ()  # where the caller's is: VARIABLE=ending, the first set
+    driver_files: tuple[str, ...] = ()  # paths in it that can be had
+    launch_folder: str = ""  # in it, where the driver keeps the code for each launch shape
+
+
+class DriverFiles(Reply, frozen=True):
+    contents: tuple[bytes, ...]  # empty for one that cannot be had now
+
+
+class Prewarmed(Reply, frozen=True):
+    outcomes: tuple[Outcome, ...]
+
+
+class Listing(Reply, frozen=True):
+    entries: tuple[CacheEntry, ...]
+
+
+class Stats(Reply, frozen=True):
+    values: dict[str, Any]
+
+
+class Devices(Reply, frozen=True):
+    devices: tuple[Device, ...]
+    architectures: tuple[Device, ...] = ()  # only from a worker
+
+
+class Parameters(Reply, frozen=True):
+    tuning: Tuning
+
+
+class TuningEntries(Reply, frozen=True):
+    entries: tuple[TuningEntry, ...]
+
+
+class Runtimes(Reply, frozen=True):
+    measurements: tuple[Measurement, ...]
+    pruned: int = 0
+
+
+class Pins(Reply, frozen=True):
+    pins: tuple[PinEntry, ...]
+
+
+class Bundled(Reply, frozen=True):
+    summary: BundleSummary
+
+
+class Misses(Reply, frozen=True):
+    misses: tuple[Miss, ...]
+
+
+class Done(Reply, frozen=True):
+    count: int = 0
+
+
+class Failure(Reply, frozen=True):
+    code: str
+    message: str
+    reason: str = ""
+    log: str = ""
+
+    @classmethod
+    def of(cls, error: CompiledError) -> "Failure":
+        return cls(error.code, encodable(error.message), error.reason, encodable(error.log))
+
+    def error(self) -> CompiledError:
+        return error_class(self.code)(self.message, log=self.log, reason=self.reason)
+
+
+TO_DAEMON: tuple[type[Message], ...] = (Hello, Files, Cancel, *Request.__subclasses__())
+TO_CLIENT: tuple[type[Message], ...] = (
+    Heartbeat,
+    NeedFiles,
+    Data,
+    Progress,
+    *Reply.__subclasses__(),
+)

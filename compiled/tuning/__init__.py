@@ -1,0 +1,1 @@
+"""The tuner, and the files that other tuners write."""

@@ -1,0 +1,106 @@
+"""Where the daemon keeps its files."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from compiled.base import settings
+from compiled.errors import ConfigError
+from compiled_daemon.base.logs import log
+
+_LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
+
+
+def host_name() -> str:
+    return re.sub(r"[^\w.-]", "_", socket.gethostname()).lstrip(".") or "localhost"
+
+
+def _usable(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise PermissionError(13, "Permission denied")
+    return folder
+
+
+def _standard(kind: str, service: bool) -> Path:
+    """The folder that systemd or XDG names, or else one that needs no home."""
+    try:
+        if service and (given := os.environ.get(f"{kind.upper()}_DIRECTORY")):
+            return _usable(Path(given.split(":")[0]))
+        folder = Path(getattr(platformdirs, f"user_{kind}_dir")("compiled"))
+        if folder.is_absolute():
+            return _usable(folder)
+    except (OSError, RuntimeError):
+        pass
+    settings.make_private(settings.runtime_dir())
+    log.warning("the %s folder cannot be written; using %s", kind, settings.runtime_dir() / kind)
+    return _usable(settings.runtime_dir() / kind)
+
+
+def _is_local(folder: Path) -> bool:
+    """Whether it lies on a kind of file system that only one kernel can mount."""
+    number = f"{os.major(folder.stat().st_dev)}:{os.minor(folder.stat().st_dev)}"
+    longest, kind = "", ""
+    with open("/proc/self/mountinfo", errors="replace") as mounts:
+        for words in map(str.split, mounts):
+            point = words[4].replace("\\040", " ")
+            if words[2] == number:
+                return words[words.index("-") + 1] in _LOCAL
+            if folder.resolve().is_relative_to(point) and len(point) >= len(longest):
+                longest, kind = point, words[words.index("-") + 1]
+    return kind in _LOCAL
+
+
+class Folders:
+    """`cache` may be shared by hosts, so whatever is locked lies in a folder for one host."""
+
+    def __init__(self, service: bool) -> None:
+        if chosen := settings.chosen_cache_dir():
+            try:
+                self.cache, self.state = _usable(chosen), _usable(chosen / "state")
+            except OSError as error:
+                raise ConfigError(f"COMPILED_CACHE_DIR: {chosen}: {error.strerror}") from None
+        else:
+            self.cache, self.state = _standard("cache", service), _standard("state", service)
+        self.host = _usable(self.cache / "hosts" / host_name())
+        # A container has a new host name each time, and finds its data in a folder given to it.
+        self.local = _is_local(self.state)
+        given = chosen or (service and "STATE_DIRECTORY" in os.environ)
+        common = given and self.local
+        self.databases = self.state if common else _usable(self.state / "hosts" / host_name())
+        self._sweep()
+        self.scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=self.host))
+        self._held = os.open(self.scratch, os.O_RDONLY)
+        fcntl.flock(self._held, fcntl.LOCK_EX)
+
+    def _sweep(self) -> None:
+        """Remove what killed daemons left. One that lives holds the lock on its folder."""
+        for folder in self.host.glob("scratch-*"):
+            try:
+                descriptor = os.open(folder, os.O_RDONLY)
+            except OSError:
+                continue
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder, ignore_errors=True)
+            except OSError:
+                pass
+            finally:
+                os.close(descriptor)
+
+    def under_former_name(self, file: str) -> Path | None:
+        """The latest such database that this machine wrote under another host name."""
+        others = self.state.glob(f"hosts/*/{file}") if self.local else ()
+        return max(others, key=lambda path: path.stat().st_mtime, default=None)
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        os.close(self._held)

@@ -1,0 +1,27 @@
+"""The config in force, which a reload replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from compiled.config import Config
+from compiled_daemon.base import budget
+
+
+class LiveConfig:
+    """Parts read `now` each time. Those that must act on a change ask to `follow` it."""
+
+    def __init__(self, config: Config, workers: int | None = None) -> None:
+        """`workers` comes from the command line, and wins over every config."""
+        self._workers = workers
+        self._followers: list[Callable[[], None]] = []
+        self.replace(config)
+
+    def follow(self, on_change: Callable[[], None]) -> None:
+        self._followers.append(on_change)
+
+    def replace(self, config: Config) -> None:
+        self.now = config
+        self.budget = self._workers or config.workers or budget.cpus()  # builds at once
+        for on_change in self._followers:
+            on_change()

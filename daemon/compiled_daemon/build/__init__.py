@@ -1,0 +1,1 @@
+"""From a request to a binary: planning, builds in flight, queues and the builder."""

@@ -1,0 +1,222 @@
+"""Gets the entry for an order: from memory, a build in flight, disk, the fleet, or a compiler."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator
+
+from cachetools import TTLCache
+
+from compiled.errors import BuildLimitError, CompileError, CompilerCrashError, UnservableError
+from compiled.protocol import messages as m
+from compiled_daemon.base.counters import Counters
+from compiled_daemon.base.live_config import LiveConfig
+from compiled_daemon.base.logs import log
+from compiled_daemon.build.dask.overflow import Overflow
+from compiled_daemon.build.flights import Flights, Found
+from compiled_daemon.build.queues import Queues, Ticket
+from compiled_daemon.model.entry import Entry, Meta
+from compiled_daemon.model.order import Order, Priority
+from compiled_daemon.store.binaries import Binaries
+from compiled_daemon.store.database.recipes import Recipes
+from compiled_daemon.store.programs import Programs
+from compiled_daemon.store.remote.leases import Lease
+from compiled_daemon.store.remote.tier import Tier
+from compiled_daemon.worker.messages import Compile, Compiled
+from compiled_daemon.worker.pool import WorkerPool
+
+_FAILURE_TTL = 600
+_PUBLISH_SECONDS = 0.05  # that a caller waits for the write to the shared tier
+
+
+class Builder:
+    def __init__(
+        self,
+        config: LiveConfig,
+        binaries: Binaries,
+        programs: Programs,
+        recipes: Recipes,
+        tier: Tier | None,
+        queues: Queues,
+        pool: WorkerPool,
+        overflow: Overflow | None,
+        counters: Counters,
+    ) -> None:
+        self.flights = Flights(queues)
+        self._config = config
+        self._binaries = binaries
+        self._programs = programs
+        self._recipes = recipes
+        self._tier = tier
+        self._queues = queues
+        self._pool = pool
+        self._overflow = overflow
+        self._counters = counters
+        # What killed a worker would do so again, for each process that asks.
+        self._fatal: TTLCache[tuple[str, bool], m.Failure] = TTLCache(1024, _FAILURE_TTL)
+        config.follow(self.forget_failures)  # The limits may be higher now.
+
+    def forget_failures(self) -> None:
+        self._fatal.clear()
+
+    async def obtain(
+        self, order: Order, priority: Priority, *, context: str = "", cost: float = 0.0
+    ) -> Found:
+        """With a `context`, the program cache notes how the build stands."""
+        program = self._programs.enter(order, context) if context else None
+        try:
+            entry, origin = await self._find(order, priority, cost)
+        except BaseException as error:
+            if program:
+                program.fail()
+            if not isinstance(error, CompileError):
+                raise
+            # All waiters get the same error object, and each needs its own names in the log.
+            raise error.with_log(order.naming.render(error.log.encode(), order.target)) from None
+        if program:
+            self._counters.program_hits += program.state == "ready"
+            program.finish(entry)
+        self._binaries.used(entry, order.label)
+        self._recipes.note(order, entry.meta, uses=priority is Priority.WAITING)
+        self._counters.served(origin, entry.meta.seconds)
+        return entry, origin
+
+    async def _find(self, order: Order, priority: Priority, cost: float) -> Found:
+        if entry := self._binaries.in_memory(order.digest):
+            return entry, "memory"
+        ticket = Ticket(order.target.queue, order.pid, priority, cost, order.title, order.label.uid)
+        work = functools.partial(self._produce, order, ticket)
+        return await self.flights.join(order.digest, ticket, work)
+
+    async def _produce(self, order: Order, ticket: Ticket) -> Found:
+        if entry := await self._binaries.from_disk(order.digest):
+            return entry, "disk"
+        if self._binaries.refusals(order.digest) >= 2:
+            raise UnservableError("the driver refuses its own binary", reason="refused")
+        if failure := self._fatal.get((order.digest, order.export)):
+            raise failure.error()
+        tier = self._tier
+        if tier and self._binaries.refusals(order.digest):
+            tier.reject(order.digest)
+        elif entry := await self._from_tier(order, ticket):
+            return entry, "remote"
+        if len(self._queues.queued) >= (depth := self._config.now.limits.queue_depth):
+            text = f"{depth} builds are queued already; `queue_depth` under [limits] raises that"
+            raise UnservableError(text, reason="busy")
+
+        patience, may_use_dask = tier.config.wait if tier else 0.0, True
+        while True:
+            # The lease is taken only with a worker free, so that nodes split a common list.
+            async with self._turn(order, ticket, may_use_dask):
+                lease = await tier.claim(order.digest) if tier and patience > 0 else Lease()
+                if lease and (entry := await self._build(order, ticket, lease, may_use_dask)):
+                    return entry, "compiled"
+            ticket.reset()
+            if lease:  # The Dask worker lost the build, so retry it locally.
+                may_use_dask = False
+            elif tier:
+                began = time.monotonic()
+                await tier.wait(order.digest, patience)
+                if entry := await self._from_tier(order, ticket):
+                    return entry, "remote"
+                patience -= time.monotonic() - began
+
+    async def _from_tier(self, order: Order, ticket: Ticket) -> Entry | None:
+        urgent = ticket.priority is Priority.WAITING
+        entry = await self._tier.fetch(order.digest, urgent=urgent) if self._tier else None
+        if entry:
+            entry = entry.with_labels((order.label,))
+            await self._binaries.add(entry)
+        return entry
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, order: Order, ticket: Ticket, may_use_dask: bool) -> AsyncIterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._overflow and may_use_dask:
+                stack.enter_context(self._overflow.offering(ticket, order.target))
+            async with self._queues.slot(ticket):
+                yield
+
+    async def _build(self, order: Order, ticket: Ticket, lease: Lease, first: bool) -> Entry | None:
+        tier, reason = self._tier, self._binaries.why_absent(order.digest)
+        if tier and tier.is_rejected(order.digest) and reason != "refused":
+            reason = "unauthentic"
+        if first:
+            self._counters.missed(reason)
+        try:
+            answer = await self._compile(order, ticket)
+        except BaseException as error:
+            if tier:
+                tier.give_up(lease, failed=isinstance(error, CompileError))
+            raise
+        if answer is None:
+            if tier:
+                tier.give_up(lease, failed=False)
+            return None
+        self._queues.leave(ticket)
+        device, product = order.target.device, answer.product
+        meta = Meta(
+            digest=order.digest,
+            backend=device.backend,
+            device=order.target.hardware,
+            kind=device.kind,
+            log=product.log,
+            kernels=product.kernels,
+            seconds=answer.seconds,
+            labels=(order.label,),
+            lowered=product.lowered,
+            launch_folder=product.launch_folder,
+        )
+        entry = Entry(meta, product.binary).with_files(product.files)
+        if ticket.priority is not Priority.BACKGROUND:
+            self._recipes.note(order, meta, missed=reason)
+        writing = tier.publish(entry, lease) if tier else None
+        await self._binaries.add(entry)
+        if writing:
+            await asyncio.wait([writing], timeout=_PUBLISH_SECONDS)
+        return entry
+
+    @contextlib.asynccontextmanager
+    async def _room(self) -> AsyncIterator[None]:
+        """A compiler on a full disk blames the source, crashes, or cuts its output short."""
+        if self._pool.disk_full():
+            await self._binaries.make_room()
+        if not self._pool.disk_full():
+            try:
+                yield
+            except CompileError as error:
+                if not (self._pool.disk_full() or "No space left" in error.log):
+                    raise
+            else:
+                if not self._pool.disk_full():
+                    return
+        raise UnservableError("the daemon's disk is full", reason="disk-full")
+
+    async def _compile(self, order: Order, ticket: Ticket) -> Compiled | None:
+        target = order.target
+        profile = target.worker_for(order.label.uid, ticket.priority is Priority.BACKGROUND)
+        may_load = order.export or profile.guest is None
+        message = Compile(order.job, target.device, order.export, may_load)
+        try:
+            if self._overflow and ticket.away:
+                limits = self._config.now.limits
+                return await self._overflow.compile(
+                    ticket.away, target, message, profile.guest, limits
+                )
+            async with self._room():
+                answer = await self._pool.call(profile, message)
+        except (CompilerCrashError, BuildLimitError) as error:
+            log.warning("%s on %s: %s", order.digest[:12], target.device.name, error.message)
+            if error.reason == "killed":  # A kill from outside says nothing of the program.
+                raise UnservableError("the worker was killed twice", reason="killed") from None
+            self._fatal[order.digest, order.export] = m.Failure.of(error)
+            raise
+        assert isinstance(answer, Compiled)
+        if not target.is_current():  # The worker may have loaded the old driver or the new.
+            raise UnservableError("the driver changed during the build", reason="driver-changed")
+        self._counters.compiles += 1
+        self._counters.seconds_compiling += answer.seconds
+        return answer

@@ -1,0 +1,94 @@
+"""Keeps account of requests, and explains a miss by the nearest build that came before it."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from compiled.base.text import encodable
+from compiled.errors import CompileError, UnservableError
+from compiled.protocol.records import Miss
+from compiled_daemon.base.counters import Counters
+from compiled_daemon.build.differences import between
+from compiled_daemon.model.caller import Caller
+from compiled_daemon.model.recipe import Recipe
+from compiled_daemon.store.database.recipes import Recipes
+
+_CANDIDATES = 24
+_GONE = {
+    "evicted": "it was built before, and evicted; a higher `max_size` would keep it",
+    "removed": "it was built before, and removed by `clear`",
+    "damaged": "it was built before, but its entry was damaged",
+    "unauthentic": "the shared tier's entry is altered, or sealed with another secret",
+    "refused": "it was built before, but the driver refused the binary",
+}
+
+
+class Misses:
+    """Remembers why builds were left to their callers. The recipes tell why others were
+    compiled."""
+
+    def __init__(self, recipes: Recipes, counters: Counters) -> None:
+        self._recipes = recipes
+        self._counters = counters
+        self._passes: deque[tuple[int, Miss]] = deque(maxlen=200)  # the latest, by user
+
+    def counting(self, caller: Caller) -> _Request:
+        """Counts a request, and how it fails, around the work on it."""
+        return _Request(self, self._counters, caller)
+
+    def passed(self, caller: Caller, reason: str, detail: str) -> None:
+        """Notes that a build was left to its caller."""
+        self._counters.passed(reason)
+        miss = Miss(time.time(), f"process {caller.pid}", "", reason[:40], (detail[:1000],))
+        self._passes.append((caller.uid, miss))
+
+    async def latest(self, caller: Caller, limit: int) -> list[Miss]:
+        """Everybody sees their own misses only, since the explanations quote options and paths."""
+        limit = max(0, min(limit, 1000))
+        latest = await self._recipes.latest_misses(caller.uid, limit)
+        misses = [await self._explained(recipe) for recipe in latest]
+        misses += (miss for uid, miss in self._passes if uid == caller.uid)
+        return sorted(misses, key=lambda miss: -miss.time)[:limit]
+
+    async def _explained(self, recipe: Recipe) -> Miss:
+        details, nearest = recipe.details, ""
+        if recipe.reason in _GONE or recipe.created < recipe.missed - 1:
+            differences = [_GONE.get(recipe.reason, "it was built before, but its entry was gone")]
+        else:
+            relatives = await self._recipes.relatives(recipe, _CANDIDATES)
+            job = self._recipes.job(recipe.content)
+            compared = [
+                (list(between(old, old_job, recipe, job)), old.digest)
+                for old in relatives
+                if job and (old_job := self._recipes.job(old.content))
+            ]
+            first = ["nothing like it was built before"], ""
+            differences, nearest = min(compared, key=lambda each: len(each[0]), default=first)
+        return Miss(
+            time=recipe.missed,
+            program=f"{details.title} {details.precision}".strip() or recipe.digest[:12],
+            device=details.device,
+            reason=recipe.reason,
+            differences=tuple(map(encodable, differences)),
+            digest=recipe.digest,
+            nearest=nearest,
+        )
+
+
+class _Request(NamedTuple):
+    """A context manager that is a class, since a generator would slow each hit."""
+
+    misses: Misses
+    counters: Counters
+    caller: Caller
+
+    def __enter__(self) -> None:
+        self.counters.requests += 1
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, UnservableError):
+            self.misses.passed(self.caller, error.reason, encodable(error.message))
+        elif isinstance(error, CompileError):
+            self.counters.failures += 1

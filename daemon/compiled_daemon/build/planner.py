@@ -1,0 +1,170 @@
+"""Resolves a request to an order: device, pin, options, parameters, snapshot, key."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from compiled import compilers
+from compiled.compilers.interface import Backend
+from compiled.config import routines
+from compiled.config.routines import Part
+from compiled.errors import RequestError
+from compiled.protocol import messages as m
+from compiled.protocol.records import Routine
+from compiled_daemon.build.routine_book import RoutineBook
+from compiled_daemon.devices.inventory import Inventory
+from compiled_daemon.headers.search import Search
+from compiled_daemon.headers.snapshots import Snapshots
+from compiled_daemon.model.caller import Caller
+from compiled_daemon.model.entry import Label
+from compiled_daemon.model.keys import binary_digest
+from compiled_daemon.model.order import Naming, Order
+from compiled_daemon.model.target import Target
+from compiled_daemon.store.database.parameters import Parameters
+from compiled_daemon.store.database.pins import Pins
+from compiled_daemon.store.database.runtimes import Runtimes
+
+_MAX_NAME = 1024
+
+
+def _listed(options: bytes | tuple[bytes, ...]) -> tuple[bytes, ...]:
+    return (options,) if isinstance(options, bytes) else options
+
+
+class Planner:
+    """Reads what it needs, and changes nothing but the digest of a pin."""
+
+    def __init__(
+        self,
+        routines: RoutineBook,
+        inventory: Inventory,
+        snapshots: Snapshots,
+        parameters: Parameters,
+        runtimes: Runtimes,
+        pins: Pins,
+    ) -> None:
+        self._routines = routines
+        self._inventory = inventory
+        self._snapshots = snapshots
+        self._parameters = parameters
+        self._runtimes = runtimes
+        self._pins = pins
+
+    async def plan(self, caller: Caller, request: m.Build) -> Order:
+        if max(map(len, (request.routine, request.context, request.precision))) > _MAX_NAME:
+            raise RequestError(f"a name is over the limit of {_MAX_NAME} characters")
+        if request.source is None and not request.routine:
+            raise RequestError("a build needs a source or the name of a routine")
+        if (request.best and not request.shapes) or (request.shapes and not request.routine):
+            raise RequestError("`best` needs `shapes`, and `shapes` needs the name of a routine")
+        known = self._routines.find(request.routine, caller) if request.source is None else None
+        backend = compilers.get(known.backend if known else request.backend)
+        target = await self.target_of(caller, request, backend)
+
+        if request.shapes:
+            if pin := self._pins.find(caller, request.routine, request.shapes, target.device):
+                label = Label(caller.uid, request.routine, request.precision)
+                order = Order.of(pin.job, target, label, caller.pid)
+                await self._pins.follow(pin, order.digest)
+                return order._replace(launches=pin.launches)
+            if request.best:
+                request = self._with_best(caller, request, target)
+        if request.source is not None:
+            return await self.plan_source(caller, request, target)
+        routine, reader = self._routines.require(request.routine, caller)
+        if request.names:
+            routine = msgspec.structs.replace(routine, names=routine.names + request.names)
+        precision = routines.choose_precision(routine, request.precision)
+        extra = _listed(request.options)
+        return await self.plan_routine(
+            caller, reader, routine, target, precision, extra, request.parameters
+        )
+
+    async def target_of(self, caller: Caller, request: m.Build, backend: Backend) -> Target:
+        arch = request.arch
+        if backend.by_architecture:
+            arch = routines.chosen_arch(arch, backend.parse(request.options).arch)
+        return await self._inventory.target(
+            backend, request.environment, request.device, caller, arch
+        )
+
+    def _with_best(self, caller: Caller, request: m.Build, target: Target) -> m.Build:
+        ranked = self._runtimes.ranked(caller, request.routine, request.shapes, target.device)
+        if not ranked:
+            return request
+        options = (*map(os.fsencode, ranked[0].options), *_listed(request.options))
+        parameters = ranked[0].parameters | request.parameters
+        if request.source is not None:
+            options = (*(f"-D{n}={v}".encode() for n, v in sorted(parameters.items())), *options)
+        return msgspec.structs.replace(request, options=options, parameters=parameters)
+
+    async def plan_source(self, caller: Caller, request: m.Build, target: Target) -> Order:
+        assert request.source is not None
+        backend = compilers.get(target.device.backend)
+        if request.headers:
+            routines.check_header_names(request.headers)
+        options = backend.parse(request.options)
+        search = Search(tuple(dict.fromkeys(options.folders)), request.headers, working_folder=True)
+        snapshot = await self._snapshots.take(
+            caller, backend.name, request.source, options, search, request.names
+        )
+        return Order(
+            digest=binary_digest(target.compiler, snapshot.digest),
+            content=snapshot.digest,
+            job=snapshot.job,
+            target=target,
+            label=Label(caller.uid, request.routine, request.precision),
+            pid=caller.pid,
+            export=request.export,
+            parameters=request.parameters,
+            naming=Naming((Part(request.name, 1),) if request.name else (), snapshot.renames),
+            self_contained=not (snapshot.read or request.shapes),
+        )
+
+    async def plan_routine(
+        self,
+        caller: Caller,
+        reader: Caller,
+        routine: Routine,
+        target: Target,
+        precision: str,
+        extra: Sequence[bytes],
+        parameters: Mapping[str, int],
+    ) -> Order:
+        backend = compilers.get(routine.backend)
+        sources = await reader.read(routine.sources)
+        values = self._tuned(caller, routine, target, precision) | dict(parameters)
+        expansion = routines.expand(routine, sources, precision, values, extra)
+        options = backend.parse(expansion.options)
+        own = routines.expand(routine, sources, precision, values).options if extra else None
+        if own is not None and not set(options.folders) <= set(backend.parse(own).folders):
+            reader = caller  # the daemon opens no folder on a client's word
+        search = Search(tuple(dict.fromkeys(options.folders)), {}, working_folder=False)
+        snapshot = await self._snapshots.take(
+            reader, backend.name, expansion.source, options, search, routine.names
+        )
+        return Order(
+            digest=binary_digest(target.compiler, snapshot.digest),
+            content=snapshot.digest,
+            job=snapshot.job,
+            target=target,
+            label=Label(caller.uid, routine.name, precision),
+            pid=caller.pid,
+            parameters=expansion.parameters,
+            naming=Naming(expansion.parts, snapshot.renames),
+        )
+
+    def _tuned(
+        self, caller: Caller, routine: Routine, target: Target, precision: str
+    ) -> dict[str, int]:
+        """A kernel with no whole entry for the device adds nothing: the source's defaults hold."""
+        values = dict(routine.parameters)
+        for kernel in (routine.name, *routine.kernels):
+            fixed = self._routines.fixed_tuning(kernel, routine if kernel == routine.name else None)
+            found = self._parameters.resolve(caller, kernel, precision, target.device, fixed)
+            if found and not found.missing:
+                values |= found.parameters
+        return values

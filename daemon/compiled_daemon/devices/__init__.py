@@ -1,0 +1,1 @@
+"""Finds a caller's device, and identifies the compiler that serves it."""

@@ -1,1 +1,0 @@
-"""From a miss to a binary: builds in flight, queues and workers."""

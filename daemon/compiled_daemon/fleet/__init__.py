@@ -1,1 +1,0 @@
-"""Other machines: a shared tier on Redis, and builds on Dask."""

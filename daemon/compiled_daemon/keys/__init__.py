@@ -1,1 +1,0 @@
-"""From a request to the digest of everything that decides its binary."""

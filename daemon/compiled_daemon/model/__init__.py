@@ -1,0 +1,1 @@
+"""The values that the stages of a build pass to each other."""

@@ -1,0 +1,61 @@
+"""An entry: a binary with all that a hit must reproduce."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from compiled.protocol.records import KernelInfo, Record
+
+
+class Label(Record, frozen=True):
+    """Who asked for an entry, and under what name."""
+
+    uid: int
+    routine: str = ""
+    precision: str = ""
+
+
+class Meta(Record, frozen=True):
+    """All of an entry but its large parts. It is stored, so its fields keep their names."""
+
+    digest: str
+    backend: str
+    device: str
+    kind: str
+    log: bytes = b""
+    kernels: tuple[KernelInfo, ...] = ()
+    seconds: float = 0.0
+    labels: tuple[Label, ...] = ()
+    lowered: dict[str, str] = {}
+    files: dict[str, int] = {}  # for the caller's driver cache: path and size
+    launch_folder: str = ""
+    native: bool | None = None  # whether the cubin in `files` passed its check, once it had one
+
+
+class Entry(NamedTuple):
+    meta: Meta
+    binary: bytes
+    files: Mapping[str, bytes] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self.binary) + len(self.meta.log) + sum(self.meta.files.values()) + 512
+
+    def with_meta(self, **changes: object) -> Entry:
+        return self._replace(meta=msgspec.structs.replace(self.meta, **changes))
+
+    def with_labels(self, labels: tuple[Label, ...]) -> Entry:
+        return self.with_meta(labels=labels)
+
+    def with_launch_code_of(self, other: Entry) -> Entry | None:
+        """Adds the launch code of another build of this program. Returns None if none is new."""
+        same = self.meta.launch_folder and self.meta.launch_folder == other.meta.launch_folder
+        return self.with_files(other.files) if same and other.files.keys() - self.files else None
+
+    def with_files(self, added: Mapping[str, bytes]) -> Entry:
+        files = {**self.files, **added}
+        sizes = {path: len(content) for path, content in files.items()}
+        return self._replace(files=files).with_meta(files=sizes)

@@ -1,0 +1,51 @@
+"""What a build is for, and which workers may do it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from compiled import compilers
+from compiled.compilers.interface import Backend, Environment
+from compiled.protocol.records import Device
+from compiled_daemon.model.caller import is_trusted
+from compiled_daemon.model.keys import hardware_name
+from compiled_daemon.model.stamps import Stamp, unchanged
+
+
+class Profile(NamedTuple):
+    """How a worker is set up. Workers with equal profiles can stand in for each other."""
+
+    backend: str
+    environment: Environment
+    library: bytes = b""  # load this driver alone
+    generation: int = 0  # of the drivers' files
+    background: bool = False
+    guest: int | None = None  # another user, whose sources no other worker sees
+
+
+class Target(NamedTuple):
+    """A device, with what it takes to compile for it as the caller would."""
+
+    device: Device
+    profile: Profile
+    steering: Environment  # the variables that can change the compiler's output
+    compiler: str  # the digest of the device's kind and the steering variables
+    stamps: Mapping[bytes, Stamp]  # of the driver's files, when the device was found
+    queue: str
+
+    @property
+    def backend(self) -> Backend:
+        return compilers.get(self.device.backend)
+
+    @property
+    def hardware(self) -> str:
+        """The name of what its binaries are for."""
+        return hardware_name(self.device)
+
+    def is_current(self) -> bool:
+        """Whether the driver's files are still those that the key was made of."""
+        return unchanged(self.stamps)
+
+    def worker_for(self, uid: int, background: bool = False) -> Profile:
+        return self.profile._replace(background=background, guest=None if is_trusted(uid) else uid)

@@ -1,0 +1,1 @@
+"""Builds programs before anybody asks for them."""

@@ -1,0 +1,151 @@
+"""Builds recorded recipes again: when asked to, and after a driver upgrade."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Sequence
+
+from compiled import compilers
+from compiled.compilers.interface import Environment
+from compiled.errors import CompiledError, RequestError, UnservableError
+from compiled.protocol.records import Device, Outcome
+from compiled_daemon.base.live_config import LiveConfig
+from compiled_daemon.base.logs import log
+from compiled_daemon.base.tasks import Tasks
+from compiled_daemon.devices.inventory import Inventory
+from compiled_daemon.devices.view import View
+from compiled_daemon.model.caller import DAEMON, Caller
+from compiled_daemon.model.entry import Label
+from compiled_daemon.model.keys import binary_digest
+from compiled_daemon.model.order import Naming, Order
+from compiled_daemon.model.recipe import Recipe, RecipeDetails
+from compiled_daemon.model.target import Target
+from compiled_daemon.prewarm.items import Item, settled, title
+from compiled_daemon.prewarm.runner import PrewarmRunner
+from compiled_daemon.store.database.recipes import Recipes
+from compiled_daemon.worker.pool import WorkerPool
+
+_LOOK_SECONDS = 5
+
+
+def _heirs(devices: Sequence[Device], details: RecipeDetails) -> Sequence[Device]:
+    """The same device; or, as an upgrade can rename it, those of its platform; or any."""
+    related = [each for each in devices if each.platform == details.platform]
+    return [each for each in related if each.name == details.device] or related or devices
+
+
+class RecordedBuilds:
+    """Lists recipes for today's devices."""
+
+    def __init__(
+        self,
+        config: LiveConfig,
+        recipes: Recipes,
+        inventory: Inventory,
+        pool: WorkerPool,
+        runner: PrewarmRunner,
+        background: Tasks,
+    ) -> None:
+        self._config = config
+        self._recipes = recipes
+        self._inventory = inventory
+        self._pool = pool
+        self._runner = runner
+        self._background = background
+
+    async def items(self, caller: Caller, environment: Environment) -> list[Item]:
+        items: list[Item] = []
+        seen: set[tuple[int, str]] = set()
+        for recipe in await self._recipes.most_used(None if caller.trusted else caller.uid):
+            outcome = Outcome(recipe.details.title, recipe.details.precision, "", "", "skipped")
+            try:
+                targets = await self._targets(caller, recipe.details, environment)
+                if not targets:
+                    raise UnservableError(f"no {recipe.details.backend} device is present")
+            except CompiledError as error:
+                items.append(Item(settled(outcome, "skipped", str(error))))
+                continue
+            for target in targets:
+                key = recipe.uid, binary_digest(target.compiler, recipe.content)
+                if key not in seen:
+                    seen.add(key)
+                    items.append(self._item(caller, recipe, target))
+        return items
+
+    async def _targets(
+        self, caller: Caller, details: RecipeDetails, environment: Environment
+    ) -> list[Target]:
+        """Today's drivers, steered as the recipe's were."""
+        backend = compilers.get(details.backend)
+        view = await self._inventory.view(backend, environment, caller)
+        targets = {}
+        arch = details.architecture if backend.by_architecture else None
+        for device in [view.pick(arch=arch)] if arch else _heirs(view.devices, details):
+            if target := await self._inventory.steered(view, device, details.steering, caller):
+                targets[device.kind] = target
+        return list(targets.values())
+
+    def _item(self, caller: Caller, recipe: Recipe, target: Target) -> Item:
+        details = recipe.details
+        outcome = Outcome(details.title, details.precision, "", title(target.device), "")
+        return Item(outcome, functools.partial(self._order, caller, recipe, target), recipe.uses)
+
+    async def _order(self, caller: Caller, recipe: Recipe, target: Target) -> Order:
+        job, details = self._recipes.job(recipe.content), recipe.details
+        if job is None:
+            raise UnservableError("its recipe was evicted")
+        order = Order.of(
+            job, target, Label(recipe.uid, details.routine, details.precision), caller.pid
+        )
+        return order._replace(parameters=details.parameters, naming=Naming((), details.renames))
+
+    async def follow_drivers(self, at_start: bool) -> None:
+        """Rebuilds the recipes whenever a driver changes, for as long as the daemon runs."""
+        turn = asyncio.Lock()
+
+        async def catch_up(view: View) -> None:
+            async with turn:
+                with contextlib.suppress(CompiledError):
+                    await self._catch_up(view)
+
+        def probed(view: View) -> None:
+            if self._config.now.rebuild_on_upgrade and not self._recipes.empty():
+                self._background.start(catch_up(view))
+
+        self._inventory.follow(probed)
+        if at_start and self._config.now.rebuild_on_upgrade and not self._recipes.empty():
+            await asyncio.sleep(0.2)  # the clients that waited for the start go first
+            with contextlib.suppress(CompiledError):
+                names = self._recipes.backends()
+                await self._inventory.views(self._pool.environment, DAEMON, names)
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            await self._inventory.refresh()
+
+    async def _catch_up(self, view: View) -> None:
+        """Rebuild what was built by a driver that this view's has replaced.
+
+        Two drivers can be in use side by side, under different environments. So only the daemon's
+        own environment, or the recipe's, tells that one is gone.
+        """
+        environment = view.profile.environment
+        own = environment == compilers.get(view.profile.backend).relevant(self._pool.environment)
+        drivers = {each.driver for each in view.devices + view.architectures}
+        platforms = {each.platform for each in view.devices + view.architectures}
+        stale = []
+        for recipe in await self._recipes.outdated(view.profile.backend, drivers):
+            details = recipe.details
+            if details.platform in platforms and (own or details.environment == environment):
+                with contextlib.suppress(RequestError):  # the new compiler dropped its architecture
+                    stale.append((recipe, await self._targets(DAEMON, details, environment)))
+        if not stale:
+            return
+        log.info("the driver changed; building %d recorded programs again", len(stale))
+        items = [self._item(DAEMON, recipe, each) for recipe, targets in stale for each in targets]
+        await self._runner.run_in_background(items)
+        for recipe, targets in stale:
+            await self._recipes.hand_over(
+                recipe, (binary_digest(t.compiler, recipe.content) for t in targets)
+            )

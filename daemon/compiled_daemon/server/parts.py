@@ -1,0 +1,163 @@
+"""Puts the daemon's parts together, and gives each what it uses."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from compiled.base import settings
+from compiled.protocol import messages as m
+from compiled_daemon.base.counters import Counters
+from compiled_daemon.base.folders import Folders
+from compiled_daemon.base.live_config import LiveConfig
+from compiled_daemon.base.shutdown import Shutdown
+from compiled_daemon.base.tasks import Tasks
+from compiled_daemon.build.builder import Builder
+from compiled_daemon.build.dask.overflow import Overflow
+from compiled_daemon.build.driver_files import DriverCacheFiller
+from compiled_daemon.build.misses import Misses
+from compiled_daemon.build.planner import Planner
+from compiled_daemon.build.queues import Queues
+from compiled_daemon.build.routine_book import RoutineBook
+from compiled_daemon.devices.inventory import Inventory
+from compiled_daemon.devices.probes import Probes
+from compiled_daemon.handlers.build import BuildHandlers
+from compiled_daemon.handlers.caches import CacheHandlers
+from compiled_daemon.handlers.export_bundle import ExportHandler
+from compiled_daemon.handlers.import_bundle import ImportHandler
+from compiled_daemon.handlers.pins import PinHandlers
+from compiled_daemon.handlers.service import ServiceHandlers
+from compiled_daemon.handlers.sharing import SharingHandlers
+from compiled_daemon.handlers.status import Status
+from compiled_daemon.handlers.tuning import TuningHandlers
+from compiled_daemon.headers.snapshots import Snapshots
+from compiled_daemon.prewarm.clblast import ClblastItems
+from compiled_daemon.prewarm.prewarmer import Prewarmer
+from compiled_daemon.prewarm.recorded import RecordedBuilds
+from compiled_daemon.prewarm.routines import RoutineItems
+from compiled_daemon.prewarm.runner import PrewarmRunner
+from compiled_daemon.server.connection import Handlers
+from compiled_daemon.store.binaries import Binaries
+from compiled_daemon.store.database.parameters import Parameters
+from compiled_daemon.store.database.pins import Pins
+from compiled_daemon.store.database.recipes import Recipes
+from compiled_daemon.store.database.runtimes import Runtimes
+from compiled_daemon.store.database.schema import tuning_database
+from compiled_daemon.store.database.user_data import UserData
+from compiled_daemon.store.programs import Programs
+from compiled_daemon.store.remote.tier import open_tier
+from compiled_daemon.worker.pool import WorkerPool
+
+
+class Parts:
+    """Only the life cycle sees this. Its attributes are what that has to start, watch and close."""
+
+    def __init__(self, config: LiveConfig, folders: Folders) -> None:
+        self.counters = counters = Counters()
+        self.background = background = Tasks()
+        self.shutdown = Shutdown()
+        self._pool = pool = WorkerPool(config, folders, counters)
+
+        lower = [Path(each) for each in (*config.now.cache.read_only, *settings.read_only_dirs())]
+        self._database = database = tuning_database(folders, lower)
+        parameters, runtimes, pins = Parameters(database), Runtimes(database), Pins(database)
+        user_data = UserData(database)
+        self._recipes = recipes = Recipes(folders, config)
+        self._binaries = binaries = Binaries(folders.cache, lower, config, counters, pins.digests)
+        programs = Programs(config)
+        tier, tier_off = open_tier(config.now.remote, counters)
+        self.tier = tier
+
+        inventory = Inventory(pool, Probes(folders.host), config)
+        routines = RoutineBook(config)
+        planner = Planner(routines, inventory, Snapshots(config), parameters, runtimes, pins)
+        queues = Queues(config.budget)
+        config.follow(lambda: queues.resize(config.budget))
+        dask = config.now.dask
+        self._overflow = overflow = Overflow(dask, queues, counters) if dask.scheduler else None
+        builder = Builder(
+            config, binaries, programs, recipes, tier, queues, pool, overflow, counters
+        )
+        self.flights = builder.flights
+        self._filler = filler = DriverCacheFiller(config, binaries, pool, queues, counters, tier)
+        misses = Misses(recipes, counters)
+
+        runner = PrewarmRunner(builder, binaries, recipes, tier, filler, misses)
+        self.recorded = RecordedBuilds(config, recipes, inventory, pool, runner, background)
+        self.prewarmer = Prewarmer(
+            config,
+            routines,
+            RoutineItems(inventory, planner),
+            ClblastItems(inventory, pool, planner),
+            self.recorded,
+            runner,
+            binaries,
+            inventory,
+            pool,
+            background,
+        )
+
+        self.status = Status(
+            config,
+            folders,
+            counters,
+            queues,
+            pool,
+            binaries,
+            programs,
+            database,
+            overflow,
+            tier,
+            tier_off,
+        )
+        builds = BuildHandlers(config, planner, builder, filler, misses, binaries, programs)
+        caches = CacheHandlers(inventory, binaries, programs, pins, builder)
+        tuning = TuningHandlers(routines, inventory, parameters, runtimes, queues)
+        pinning = PinHandlers(inventory, planner, builder, misses, binaries, pins)
+        exports = ExportHandler(config, inventory, routines, user_data, binaries, recipes, filler)
+        imports = ImportHandler(config, folders, inventory, user_data, binaries, recipes)
+        service = ServiceHandlers(self.status, inventory, self.shutdown)
+        self.handlers: Handlers = {
+            m.Build: builds.build,
+            m.GetDriverFiles: builds.driver_files,
+            m.Report: builds.report,
+            m.Why: builds.why,
+            m.Prewarm: self.prewarmer.on_request,
+            m.Get: caches.get,
+            m.List: caches.list_entries,
+            m.Remove: caches.remove,
+            m.GetParameters: tuning.get_parameters,
+            m.SetParameters: tuning.set_parameters,
+            m.ResetParameters: tuning.reset_parameters,
+            m.ImportParameters: tuning.import_parameters,
+            m.ListParameters: tuning.list_parameters,
+            m.RecordRuntime: tuning.record_runtime,
+            m.GetRuntimes: tuning.get_runtimes,
+            m.Hold: tuning.hold,
+            m.Pin: pinning.pin,
+            m.GetPins: pinning.get_pins,
+            m.Export: exports.export,
+            m.Import: imports.import_bundle,
+            m.ShareTuning: SharingHandlers(user_data, tier, tier_off).share_tuning,
+            m.GetStats: service.stats,
+            m.GetDevices: service.devices,
+            m.Stop: service.stop,
+        }
+
+    async def finish_work(self) -> None:
+        """Waits for the builds that have begun, and for what they write."""
+        await self.flights.finish()
+        await self._filler.tasks.finish()
+        if self.tier:
+            await self.tier.finish_writes()
+
+    async def close(self) -> None:
+        await self.background.cancel()
+        await self._filler.tasks.cancel()
+        self._pool.close()
+        await self.flights.cancel()
+        for part in self._overflow, self.tier:
+            if part:
+                await part.close()
+        await self._binaries.close()
+        await self._recipes.close()
+        self._database.close()

@@ -1,0 +1,1 @@
+"""What the daemon keeps: in memory, on disk, in databases, in bundles and on servers."""

@@ -1,0 +1,254 @@
+"""The binary cache: an LRU in memory over a size-bounded store on disk."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from cachetools import LRUCache
+
+from compiled_daemon.base.counters import Counters
+from compiled_daemon.base.live_config import LiveConfig
+from compiled_daemon.base.logs import log
+from compiled_daemon.base.tasks import Tasks
+from compiled_daemon.model.entry import Entry, Label, Meta
+from compiled_daemon.store import entry_file as entries
+from compiled_daemon.store.disk import Disk, Stored
+from compiled_daemon.store.entry_file import DamagedError
+
+_TOUCH_SECONDS = 10
+_MAX_LABELS = 256
+_LOW_WATER = 0.9  # of the limit, so that a full store is not scanned for each new entry
+
+
+class Binaries:
+    def __init__(
+        self,
+        folder: Path,
+        read_only: Iterable[Path],
+        config: LiveConfig,
+        counters: Counters,
+        pinned: Callable[[], set[str]],
+    ) -> None:
+        self.disk = Disk(folder)
+        self.lower = [Disk(each) for each in read_only]
+        self._pinned = pinned
+        self.disk_bytes = 0
+        self.disk_entries = 0
+        self._counters = counters
+        self._gone: LRUCache[str, str] = LRUCache(4096)
+        self._refusals: LRUCache[str, int] = LRUCache(1024)
+        self._uses: dict[str, float] = {}
+        self._tasks = Tasks()
+        self._trimming = asyncio.Lock()
+        self._writing = asyncio.Lock()
+        self.store_problem = ""
+        self._config = config
+        self._configure()
+        config.follow(self._configure)
+
+    def _configure(self) -> None:
+        self.memory: LRUCache[str, Entry] = LRUCache(
+            self._config.now.cache.memory_size, lambda e: e.size
+        )
+        self._tasks.start(self._trim())
+
+    def in_memory(self, digest: str) -> Entry | None:
+        return self.memory.get(digest)
+
+    async def from_disk(self, digest: str) -> Entry | None:
+        for disk in self._disks(digest):
+            if (data := await disk.read(digest)) is None:
+                continue
+            try:
+                entry = entries.decode(data, digest)
+            except DamagedError as error:
+                log.warning("ignoring %s: %s", disk.path(digest), error)
+                await self.remove([digest], "damaged")
+                continue
+            self._remember(entry)
+            return entry
+        return None
+
+    def _disks(self, digest: str) -> list[Disk]:
+        return [self.disk] if digest in self._refusals else [self.disk, *self.lower]
+
+    def on_disk(self, digest: str) -> bool:
+        return any(disk.size_of(digest) is not None for disk in self._disks(digest))
+
+    async def get(self, digest: str) -> tuple[Entry | None, str]:
+        if entry := self.in_memory(digest):
+            return entry, "memory"
+        return await self.from_disk(digest), "disk"
+
+    def _remember(self, entry: Entry) -> None:
+        if entry.size <= self.memory.maxsize:
+            self.memory[entry.meta.digest] = entry
+
+    async def add(self, entry: Entry) -> None:
+        if await self.store(entry):
+            self._counters.stores += 1
+        self._remember(entry)
+
+    async def store(self, entry: Entry) -> bool:
+        """Write to disk, and say whether that worked. A build succeeds either way."""
+        digest, data = entry.meta.digest, entries.encode(entry)
+        if len(data) > self._config.now.cache.max_size and digest not in self._pinned():
+            return False
+        before = self.disk.size_of(digest)
+        try:
+            try:
+                await self.disk.write(digest, data)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                await self.make_room()
+                await self.disk.write(digest, data)
+        except OSError as error:
+            self._counters.store_errors += 1
+            problem = f"cannot store in {self.disk.folder}: {error.strerror}"
+            if problem != self.store_problem:
+                log.warning("%s", problem)
+            self.store_problem = problem
+            return False
+        self.store_problem = ""
+        self.disk_bytes += len(data) - (before or 0)
+        self.disk_entries += before is None
+        if self.disk_bytes > self._config.now.cache.max_size and not self._trimming.locked():
+            await self._trim()
+        return True
+
+    def used(self, entry: Entry, label: Label) -> None:
+        if not self._uses:
+            loop = asyncio.get_running_loop()
+            loop.call_later(_TOUCH_SECONDS, lambda: self._tasks.start(self.flush()))
+        self._uses[entry.meta.digest] = time.time()
+        if label not in entry.meta.labels:
+            entry = self.in_memory(entry.meta.digest) or entry
+            if label not in entry.meta.labels and len(entry.meta.labels) < _MAX_LABELS:
+                entry = entry.with_labels((*entry.meta.labels, label))
+                self._remember(entry)
+                self._tasks.start(self._rewrite(entry))
+
+    async def amend(self, digest: str, change: Callable[[Entry], Entry]) -> Entry | None:
+        """Change an entry as it is by now, if it is still there."""
+        entry, _ = await self.get(digest)
+        if entry:
+            entry = change(self.in_memory(digest) or entry)
+            self._remember(entry)
+            await self._rewrite(entry)
+        return entry
+
+    async def adopt_launch_code(self, other: Entry) -> None:
+        """From another build of an entry that is here."""
+        held, _ = await self.get(other.meta.digest)
+        if held and held.with_launch_code_of(other):
+            await self.amend(other.meta.digest, lambda now: now.with_launch_code_of(other) or now)
+
+    async def _rewrite(self, entry: Entry) -> None:
+        async with self._writing:  # in order, and never after a removal
+            if self.disk.size_of(entry.meta.digest) is not None:
+                await self.store(self.in_memory(entry.meta.digest) or entry)
+
+    async def flush(self) -> None:
+        """Put the latest uses and labels on disk."""
+        async with self._writing:
+            uses, self._uses = self._uses, {}
+            await asyncio.to_thread(self.disk.touch, uses.items())
+
+    async def find(self, prefix: str, wanted: Callable[[Meta], bool]) -> list[tuple[Stored, Meta]]:
+        """The entries that match, the most recently used first."""
+        await self.flush()
+        held = (
+            {d: e for d, e in self.memory.items() if d.startswith(prefix)}
+            if len(prefix) < 64
+            else {}
+        )
+        if len(prefix) == 64 and (entry := self.in_memory(prefix)):
+            held = {prefix: entry}
+
+        def look() -> list[tuple[Stored, Meta]]:
+            found = {d: (Stored(time.time(), e.size, d), e.meta) for d, e in held.items()}
+            for disk in (*self.lower, self.disk):
+                for stored in disk.scan(prefix):
+                    known = held.get(stored.digest)
+                    if meta := (known.meta if known else disk.meta(stored.digest)):
+                        found[stored.digest] = stored, meta
+            matching = (each for each in found.values() if wanted(each[1]))
+            return sorted(matching, key=lambda each: each[0], reverse=True)
+
+        return await asyncio.to_thread(look)
+
+    async def remove(self, digests: Iterable[str], reason: str) -> None:
+        async with self._writing:
+            await self._remove(list(digests), reason)
+
+    async def _remove(self, digests: list[str], reason: str) -> None:
+        for size in await asyncio.to_thread(lambda: list(map(self.disk.remove, digests))):
+            self.disk_bytes = max(0, self.disk_bytes - (size or 0))
+            self.disk_entries = max(0, self.disk_entries - (size is not None))
+        for digest in digests:
+            self.memory.pop(digest, None)
+            self._gone[digest] = reason
+
+    async def clear(self) -> int:
+        """Remove all but pins, also what is too damaged to be listed."""
+        stored = await asyncio.to_thread(lambda: [each.digest for each in self.disk.scan()])
+        digests = {*stored, *self.memory} - self._pinned()
+        await self.remove(digests, "removed")
+        self._refusals.clear()
+        return len(digests)
+
+    async def refuse(self, digest: str) -> None:
+        """A driver would not load this binary. It gets one more build."""
+        if self.in_memory(digest) or self.on_disk(digest):
+            self.memory.pop(digest, None)
+            self._refusals[digest] = self._refusals.get(digest, 0) + 1
+            await self.remove([digest], "refused")
+
+    def refusals(self, digest: str) -> int:
+        return self._refusals.get(digest, 0)
+
+    def why_absent(self, digest: str) -> str:
+        return self._gone.pop(digest, "new")
+
+    async def make_room(self) -> None:
+        """The disk is full: give up the older half."""
+        await self._trim(share=0.5)
+
+    async def _trim(self, share: float = 1.0) -> None:
+        """Count what is on disk, and evict the least recently used if that is too much."""
+        async with self._trimming:
+            uses = dict(self._uses)
+            self.disk_bytes, self.disk_entries, victims = await asyncio.to_thread(
+                self._measure, uses, self._pinned(), share
+            )
+            await self._remove(victims, "evicted")
+            self._counters.evictions += len(victims)
+
+    def _measure(
+        self, uses: dict[str, float], pinned: set[str], share: float
+    ) -> tuple[int, int, list[str]]:
+        total = count = 0
+        for each in self.disk.scan():
+            total, count = total + each.size, count + 1
+        limit = min(self._config.now.cache.max_size, total * share)
+        victims: list[str] = []
+        if total > limit:
+            excess = total - limit * _LOW_WATER
+            by_use = sorted(self.disk.scan(), key=lambda s: uses.get(s.digest, s.used))
+            for each in by_use:
+                # The newest stays if it fits: its caller was told that it is stored.
+                if excess <= 0 or (each is by_use[-1] and each.size <= limit):
+                    break
+                if each.digest not in pinned:
+                    victims.append(each.digest)
+                    excess -= each.size
+        return total, count, victims
+
+    async def close(self) -> None:
+        await self._tasks.finish()
+        await self.flush()

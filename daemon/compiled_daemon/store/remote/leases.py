@@ -1,0 +1,95 @@
+"""Leases in the shared tier, so that one daemon compiles a program while the others wait.
+
+A lease only saves work. Whenever it is in doubt, the daemon compiles.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Sequence
+from operator import methodcaller
+from typing import NamedTuple
+
+from compiled.config.fleet import Remote
+from compiled.errors import UnavailableError
+from compiled_daemon.base.tasks import Tasks
+from compiled_daemon.store.remote.link import Link
+
+_LOOK_SECONDS = 0.1
+# This stands in place of a holder after a failed build, so that all daemons compile at once and
+# each sees the error for itself.
+_FAILED = b"failed"
+
+
+class Lease(NamedTuple):
+    """The right to compile. Without `renewal`, no other daemon knows of it."""
+
+    key: str = ""
+    token: bytes = b""
+    renewal: asyncio.Task[None] | None = None
+
+
+class Leases:
+    def __init__(self, link: Link, config: Remote) -> None:
+        self.tasks = Tasks()
+        self._link = link
+        self._config = config
+        self._awaited: dict[str, asyncio.Event] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def claim(self, key: str, *, unless: str | None) -> Lease | None:
+        """Returns None if the lease is taken, or the entry `unless` has come meanwhile.
+
+        Raises UnavailableError.
+        """
+        if self._config.read_only:
+            (holder,) = await self._link.call(lambda store: store.holders([key]))
+            if holder not in (None, _FAILED):
+                return None
+            if unless is not None and await self._link.call(methodcaller("exists", unless)):
+                return None
+            return Lease()
+        token = os.urandom(12).hex().encode()
+        holder = await self._link.call(lambda store: store.claim(key, token, unless=unless))
+        if holder == token:
+            return Lease(key, token, self.tasks.start(self._renew(key, token)))
+        return Lease() if holder == _FAILED else None
+
+    async def _renew(self, key: str, token: bytes) -> None:
+        while True:
+            await asyncio.sleep(self._config.lease / 4)
+            await self._change(key, token, token)
+
+    async def _change(self, key: str, token: bytes, value: bytes) -> None:
+        with contextlib.suppress(UnavailableError):
+            await self._link.call(lambda store: store.change_lease(key, token, value))
+
+    async def release(self, lease: Lease, *, failed: bool = False) -> None:
+        if lease.renewal:
+            lease.renewal.cancel()
+            await self._change(lease.key, lease.token, _FAILED if failed else b"")
+
+    async def wait(self, key: str, seconds: float) -> None:
+        """Returns when nobody holds the lease, the store fails, or the time is up."""
+        event = self._awaited[key] = asyncio.Event()
+        if self._watcher is None or self._watcher.done():
+            self._watcher = self.tasks.start(self._watch())
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(event.wait(), seconds)
+        finally:
+            if self._awaited.get(key) is event:
+                del self._awaited[key]
+
+    async def _watch(self) -> None:
+        """Asks once for all the leases that this daemon waits for."""
+        while awaited := dict(self._awaited):
+            holders: Sequence[bytes | None] = [None] * len(awaited)
+            with contextlib.suppress(UnavailableError):
+                holders = await self._link.call(lambda store: store.holders(list(awaited)))
+            for event, holder in zip(awaited.values(), holders, strict=True):
+                if holder in (None, _FAILED):
+                    event.set()
+            await asyncio.sleep(_LOOK_SECONDS)

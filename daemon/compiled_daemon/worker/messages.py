@@ -1,0 +1,53 @@
+"""What the daemon and its workers say to each other."""
+
+from __future__ import annotations
+
+from compiled.compilers.interface import Product
+from compiled.compilers.job import Job
+from compiled.protocol import messages as m
+from compiled.protocol.records import Device
+
+
+class Probe(m.Message, frozen=True):
+    warm_up: bool = False  # after the answer, get ready for builds
+
+
+class Compile(m.Message, frozen=True):
+    job: Job
+    device: Device
+    export: bool = False
+    may_load: bool = True
+
+
+class Compiled(m.Message, frozen=True):
+    product: Product
+    seconds: float
+
+
+class MakeLaunchCode(m.Message, frozen=True):
+    device: Device
+    binary: bytes
+    flags: tuple[bytes, ...]
+    path: str
+
+
+class CompareBinaries(m.Message, frozen=True):
+    """Answered by Done, with a count of 1 if they are alike."""
+
+    device: Device
+    binaries: tuple[bytes, ...]
+    flags: tuple[bytes, ...]
+    files: dict[str, bytes]
+
+
+class LearnClblast(m.Message, frozen=True):
+    device: Device
+    options: bytes | None
+
+
+class ClblastPrograms(m.Message, frozen=True):
+    programs: tuple[tuple[str, str, bytes, bytes], ...]  # routine, precision, source, options
+
+
+TO_WORKER = (Probe, Compile, MakeLaunchCode, CompareBinaries, LearnClblast)
+FROM_WORKER = (m.Devices, Compiled, ClblastPrograms, m.DriverFiles, m.Done, m.Failure)

@@ -1,0 +1,152 @@
+"""Hands work to executor threads, each with a worker, and keeps workers between builds."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from compiled import compilers
+from compiled.base import settings
+from compiled.config import Limits
+from compiled.errors import CompilerCrashError, ProtocolError, UnservableError
+from compiled.protocol import messages as m
+from compiled_daemon.base.counters import Counters
+from compiled_daemon.base.folders import Folders
+from compiled_daemon.base.live_config import LiveConfig
+from compiled_daemon.base.logs import log
+from compiled_daemon.model.target import Profile
+from compiled_daemon.worker.process import ProcessWorker, ThreadWorker, Worker
+
+_SPARE_BYTES = 2 << 20
+
+
+class WorkerPool:
+    def __init__(self, config: LiveConfig, folders: Folders, counters: Counters) -> None:
+        self._config = config
+        self.environment = settings.variables(compilers.all_variables())
+        self._own = dict(os.environb)  # a driver on a thread changes the real one
+        self._folders = folders
+        self._scratch = folders.scratch
+        self._counters = counters
+        # A worker dies with the thread that spawned it, and these threads never exit.
+        self._threads = ThreadPoolExecutor(4096, "executor")
+        self._busy: set[Worker] = set()
+        self._idle: dict[Worker, tuple[Profile, asyncio.TimerHandle]] = {}
+        self._closed = False
+        config.follow(self.retire_idle)
+
+    def __len__(self) -> int:
+        return len(self._busy) + len(self._idle)
+
+    async def call(
+        self, profile: Profile, message: m.Message, limits: Limits | None = None
+    ) -> m.Message:
+        """The worker's answer. Raises its error, or says that it crashed or was stopped."""
+        try:
+            answer = await self._attempt(profile, self._take(profile), message, limits)
+        except CompilerCrashError as error:
+            # An earlier build, or a kill from outside, may be to blame. A new worker tells.
+            self._counters.crashes += 1
+            log.warning("%s; trying again in a new worker", error.message)
+            answer = await self._attempt(profile, self._new(profile), message, limits)
+        if isinstance(answer, m.Failure):
+            raise answer.error()
+        return answer
+
+    async def call_once(self, profile: Profile, message: m.Message) -> m.Message:
+        """In a worker that has done nothing else, and will do nothing else."""
+        worker = self._new(profile, disposable=True)
+        try:
+            return await self._attempt(profile, worker, message)
+        finally:
+            if worker in self._idle:
+                self._retire(worker)
+
+    def has_idle(self, profile: Profile) -> bool:
+        return any(its == profile for its, _ in self._idle.values())
+
+    async def _attempt(
+        self, profile: Profile, worker: Worker, message: m.Message, limits: Limits | None = None
+    ) -> m.Message:
+        loop, limits = asyncio.get_running_loop(), limits or self._config.now.limits
+        self._busy.add(worker)
+        call = self._threads.submit(worker.call, message, limits)
+        try:
+            answer = await asyncio.wrap_future(call)
+        except BaseException as error:
+            worker.kill()
+            call.add_done_callback(lambda _: worker.close())
+            if isinstance(error, OSError | ProtocolError):
+                raise UnservableError(f"no worker: {error}", reason="worker-error") from None
+            raise
+        finally:
+            self._busy.discard(worker)
+        unwell = isinstance(answer, m.Failure) and answer.reason.endswith("-error")
+        self._idle[worker] = profile, loop.call_later(limits.worker_idle, self._retire, worker)
+        # A guest's code may have run in it, and must have no hand in a later binary.
+        tainted = profile.guest is not None and getattr(message, "may_load", True)
+        if unwell or tainted or worker.worn_out(limits):
+            self._retire(worker)
+        while self._idle and len(self) > 2 * self._config.budget:
+            self._retire(next(iter(self._idle)))
+        return answer
+
+    def disk_full(self) -> bool:
+        try:
+            return shutil.disk_usage(self._folders.cache).free < _SPARE_BYTES
+        except OSError:
+            return False  # somebody removed the cache, and it will be made anew
+
+    def _take(self, profile: Profile) -> Worker:
+        # The latest first, so that those not needed reach their idle time.
+        for worker, (its, timer) in reversed(self._idle.items()):
+            if its == profile:
+                timer.cancel()
+                del self._idle[worker]
+                return worker
+        return self._new(profile)
+
+    def _new(self, profile: Profile, *, disposable: bool = False) -> Worker:
+        if self._closed:
+            raise UnservableError("the daemon is stopping", reason="stopping")
+        # The daemon has one environment, and cannot load a driver a second time.
+        backend = compilers.get(profile.backend)
+        own = backend.relevant(self.environment)
+        same = (profile.environment, profile.generation, profile.guest) == (own, 0, None)
+        if (
+            self._config.now.isolation == "thread"
+            and same
+            and backend.shares_process
+            and not disposable
+        ):
+            return ThreadWorker(profile, self._scratch)
+        self._counters.workers_started += 1
+        return ProcessWorker(profile, self._scratch, self._own, self._hidden())
+
+    def _hidden(self) -> list[Path]:
+        """What a confined worker must not read, even if it lies among the software."""
+        if not self._config.now.confine:
+            return []
+        credentials = os.environ.get("CREDENTIALS_DIRECTORY")
+        private = self._folders.cache, self._folders.state, self._config.now.path, credentials
+        remote, dask = self._config.now.remote, self._config.now.dask
+        secrets = remote.secret_file, remote.password_file, remote.key_file, dask.key_file
+        lower = *self._config.now.cache.read_only, *settings.read_only_dirs()
+        return [Path(each) for each in (*private, *secrets, *lower) if each]
+
+    def _retire(self, worker: Worker) -> None:
+        self._idle.pop(worker)[1].cancel()
+        self._threads.submit(worker.close)
+
+    def retire_idle(self) -> None:
+        for worker in list(self._idle):
+            self._retire(worker)
+
+    def close(self) -> None:
+        self._closed = True
+        self.retire_idle()
+        for worker in self._busy:
+            worker.kill()

@@ -1,0 +1,211 @@
+"""A daemon that several accounts share. Every Linux has `nobody` and `daemon`."""
+
+import grp
+import json
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import compiled
+from compiled_daemon.worker.confine import landlock_version
+from tests.support import kernel, require_of_kernel, require_root, write
+
+# PyOpenCL's folder may lie where the accounts cannot look, and these sources do not need it.
+HEAD = """
+import json, os, compiled.compilers
+type(compiled.compilers.get("opencl")).implied_options = lambda self, given: given
+"""
+
+
+@pytest.fixture
+def shared(new_daemon):
+    require_root()
+    folder = Path(tempfile.mkdtemp())
+    folder.chmod(0o755)
+    group = grp.getgrgid(pwd.getpwnam("nobody").pw_gid).gr_name
+    daemon = new_daemon(f'group = "{group}"', folder=folder)
+    yield daemon
+    daemon.close()
+    shutil.rmtree(folder)
+
+
+def acting(daemon, account, code, **variables):
+    """Run `code` as that account, with a `client`, and return its `result` or its error's class."""
+    script = f"""{HEAD}
+become({account!r})
+os.chdir({str(daemon.folder)!r})
+client, shapes = compiled.Client(fallback=False), compiled.shapes(["int32[1]"])
+try:
+{textwrap.indent(textwrap.dedent(code), "    ")}
+except compiled.CompiledError as error:
+    result = f"{{type(error).__name__}}: {{error}}"
+print(json.dumps(result))
+"""
+    return json.loads(daemon.python(script, **variables))
+
+
+def private(daemon, account, name, text):
+    file = write(daemon.folder / account / name, text)
+    for path in file, file.parent:
+        shutil.chown(path, account)
+        path.chmod(0o700)
+    return file
+
+
+BUILD = """
+source = kernel("V", "#include <v.h>")
+made = client.compile(source, "-I {0}", routine="by-{0}", context="c", export=False)
+result = made.origin, made.log, made.digest
+"""
+
+
+def test_neither_sees_the_others_text(shared):
+    private(shared, "nobody", "v.h", "#warning first-secret\n#define V 1")
+    private(shared, "daemon", "v.h", "#warning second-secret\n#define V 2")
+    _, log, digest = acting(shared, "nobody", BUILD.format("nobody"))
+    assert "first-secret" in log
+    assert "Permission denied" in acting(shared, "daemon", BUILD.format("nobody"))
+    assert "first" not in acting(shared, "daemon", BUILD.format("daemon"))[1]
+    code = f"""
+        client.export_bundle("daemon/bundle")
+        import zlib
+        result = repr([
+            client.entries(), client.entries(cache="program"), client.get({digest!r}),
+            client.why(), client.stats(), client.prewarm_recorded(),
+            zlib.decompressobj().decompress(open("daemon/bundle", "rb").read()[18:]),
+        ])
+    """
+    seen = acting(shared, "daemon", code)
+    assert "second-secret" in seen and "by-daemon" in seen
+    assert not any(word in seen for word in ("first-secret", "by-nobody", digest))
+
+
+def test_identical_input_is_shared(shared):
+    for account in "nobody", "daemon":
+        private(shared, account, "v.h", "#warning same\n#define V 1")
+    assert acting(shared, "nobody", BUILD.format("nobody"))[0] == "compiled"
+    origin, log, _ = acting(shared, "daemon", BUILD.format("daemon"))
+    assert (origin, "daemon/v.h" in log, "nobody" in log) == ("memory", True, False)
+
+
+def test_one_user_changes_nothing_for_another(shared):
+    before = shared.client.compile_routine("axpy")
+    code = f"""
+        client.override_parameters("axpy", dict(GROUP_SIZE=2, WORK=2))
+        client.pin("dot", shapes, kernel(1), [compiled.Launch("k", (1,))])
+        client.record_runtime("axpy", shapes, 1, parameters=dict(WORK=8))
+        from compiled.client import calls
+        from compiled.protocol import messages
+        client.run(calls.ask(messages.Report("refused", {before.digest!r}), messages.Done))
+        result = client.compile_routine("axpy").parameters, len(client.pins())
+    """
+    assert acting(shared, "nobody", code) == [{"GROUP_SIZE": 2, "WORK": 2}, 1]
+    code = """
+        made = client.compile_routine("axpy", shapes=shapes, best=True)
+        launches = client.compile_routine("dot", shapes=shapes).launches
+        result = made.digest, made.origin, client.pins(), launches
+    """
+    assert acting(shared, "daemon", code) == [before.digest, "memory", [], []]
+    for call in "clear()", "stop()", f"remove({before.digest!r})":
+        assert acting(shared, "nobody", f"result = client.{call}").startswith("DeniedError")
+
+
+def test_users_import_brings_no_binary(shared):
+    shared.client.override_parameters("axpy", {"GROUP_SIZE": 2, "WORK": 2})
+    shared.client.compile(kernel(1, '#include "v.h"'), headers={"v.h": ""})
+    shared.client.export_bundle(shared.folder / "bundle")
+    shared.client.clear()
+    shared.client.reset_parameters("axpy")
+    code = (
+        'made = client.import_bundle("bundle"); result = made.binaries, made.recipes, made.tuning'
+    )
+    assert acting(shared, "nobody", code) == [0, 0, 1]
+    assert (shared.entry_files(), shared.client.get_parameters("axpy").source) == ([], "default")
+
+
+def test_nothing_from_a_user_reaches_outside_the_snapshot(shared):
+    secret = private(shared, "root", "secret.h", "#error root-secret")
+    attempts = {
+        f'kernel(1), "-include {secret}"': {},
+        'kernel(1), "-Xclang -load -Xclang /tmp/plugin.so"': {},
+        f"kernel(1, '#include \"{secret}\"')": {},
+        "kernel(2)": {"POCL_EXTRA_BUILD_FLAGS": f"-include {secret}"},
+        "kernel(3)": {"POCL_BITCODE_FINALIZER": "/bin/false"},
+    }
+    for arguments, variables in attempts.items():
+        said = acting(shared, "nobody", f"result = client.compile({arguments}).log", **variables)
+        assert said.startswith("UnservableError") and "root-secret" not in said, arguments
+    code = "result = [each.platform for each in client.devices('opencl')]"
+    assert acting(shared, "nobody", code, OCL_ICD_VENDORS="/tmp/mine.so") == acting(
+        shared, "nobody", code
+    )
+
+
+def test_read_that_the_scanner_misses_is_stopped_by_the_kernel(daemon, new_daemon, tmp_path):
+    require_of_kernel(landlock_version(), "this kernel has no Landlock")
+    secret = write(tmp_path / "secret", "a-secret")
+    source = f'kernel void k() {{ __asm__(".inc" "bin \\"{secret}\\""); }}'
+    assert b"a-secret" in new_daemon("confine = false").client.compile(source).binary
+    with pytest.raises(compiled.CompileError, match="Could not find incbin file") as caught:
+        daemon.client.compile(source)
+    assert "a-secret" not in str(caught.value)
+
+
+def test_confined_process_cannot_write_or_connect(daemon, tmp_path):
+    require_of_kernel(landlock_version(), "this kernel has no Landlock")
+    code = """
+        import pathlib, socket
+        from compiled_daemon.worker.confine import confine
+        scratch, outside, daemon = map(pathlib.Path, sys.argv[1:])
+        confine(scratch, [], [outside])
+        (scratch / "mine").write_text("")
+        link = socket.socket(socket.AF_UNIX)
+        for act in (outside / "x").touch, lambda: link.connect(str(daemon)):
+            try:
+                act()
+            except PermissionError:
+                print("denied")
+    """
+    (tmp_path / "scratch").mkdir()
+    assert (
+        daemon.python(code, tmp_path / "scratch", daemon.folder, daemon.socket).split()
+        == ["denied"] * 2
+    )
+
+
+def test_outsider_is_not_admitted(shared):
+    code = "import os, socket; os.setgroups([]); os.setgid(2); os.setuid(2); "
+    code += f"socket.socket(socket.AF_UNIX).connect({str(shared.socket)!r})"
+    assert (
+        b"PermissionError"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
+    )
+
+
+def test_clients_distrust_another_users_socket(new_daemon, c_program, tmp_path):
+    require_root()
+    daemon = new_daemon(start=False)
+    impostor = daemon.script(
+        """
+        import socket
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(sys.argv[1])
+        become("nobody")
+        listener.listen()
+        print(flush=True)
+        print([listener.accept()[0].recv(99) for _ in range(2)])
+        """,
+        daemon.socket,
+    )
+    os.read(impostor.stdout.fileno(), 1)
+    with pytest.raises(compiled.UnavailableError, match="another user"):
+        daemon.client.compile(kernel(1))
+    assert daemon.serve(c_program("builds.c"), write(tmp_path / "k", kernel(4))).stdout == "4\n"
+    assert impostor.communicate()[0].strip() == "[b'', b'']"

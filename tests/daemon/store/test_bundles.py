@@ -1,0 +1,118 @@
+"""Warm caches that travel."""
+
+import pytest
+
+import compiled
+from compiled import Launch
+from compiled_daemon.store import bundle_file as bundle
+from tests.support import kernel, oclgrind, result_of_binary, write
+
+SHAPES = compiled.shapes(["float32[4]"])
+PARAMETERS = {"GROUP_SIZE": 32, "WORK": 2}
+
+
+def fill(client):
+    client.override_parameters("axpy", PARAMETERS)
+    client.compile_routine("axpy")
+    client.record_runtime("axpy", SHAPES, [1, 2, 3], parameters=PARAMETERS)
+    client.pin("mine", SHAPES, kernel(5), [Launch("k", (1,))])
+    client.compile(kernel(6), export=False)
+
+
+def assert_warm(daemon, context):
+    client = daemon.client
+    assert client.compile_routine("axpy").parameters == PARAMETERS
+    assert client.best_options("axpy", SHAPES).samples == 3
+    assert result_of_binary(context, client.compile_routine("mine", shapes=SHAPES)) == 5
+    assert result_of_binary(context, client.compile(kernel(6))) == 6
+    assert daemon.counted("hits", "compiles") == (3, 0)
+
+
+def counts(summary):
+    return [summary[name] for name in ("binaries", "tuning", "runtimes", "pins", "recipes")]
+
+
+def test_bundle_gives_an_empty_daemon_hits(new_daemon, context, tmp_path):
+    source, target, file = new_daemon(), new_daemon(), tmp_path / "warm"
+    fill(source.client)
+    assert counts(source.json("export", tmp_path / "part", "--routine", "axpy")) == [1, 1, 3, 0, 1]
+    assert counts(source.json("export", file, "--device", "cpu")) == [3, 1, 3, 1, 3]
+    other = source.json("export", tmp_path / "none", "--device", "0", POCL_DEVICES="basic")
+    assert counts(other) == [0] * 5
+    target.client.override_parameters("dot", {"GROUP_SIZE": 8, "WORK": 8})
+    for _ in range(2):
+        summary = target.json("import", file)
+        assert (counts(summary), summary["warnings"]) == ([3, 1, 3, 1, 3], [])
+    assert_warm(target.restart(), context)
+    assert target.client.get_parameters("dot").source == "override"
+
+    newer = target.client.override_parameters("axpy", {"GROUP_SIZE": 16, "WORK": 1})
+    target.client.import_bundle(file)
+    assert target.client.get_parameters("axpy") == newer
+
+
+def test_read_only_store_under_the_writable_one(new_daemon, context):
+    image = new_daemon()
+    fill(image.client)
+    image.stop()
+    before = {path: path.stat().st_mtime_ns for path in image.cache.rglob("*")}
+    daemon = new_daemon(f'[cache]\nread_only = ["{image.cache}"]')
+    assert_warm(daemon, context)
+    daemon.client.compile(kernel(7), export=False)
+    assert (len(daemon.entry_files()), len(daemon.client.entries())) == (1, 4)
+    daemon.client.clear()
+    daemon.stop()
+    assert {path: path.stat().st_mtime_ns for path in image.cache.rglob("*")} == before
+
+
+def test_binary_of_another_driver_is_never_served(daemon, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("OCL_ICD_VENDORS", oclgrind())
+        daemon.client.compile(kernel(1))
+        daemon.client.export_bundle("b", device=0)
+    daemon.client.clear()
+    (warning,) = daemon.client.import_bundle("b").warnings
+    assert "Oclgrind" in warning and "not be served" in warning
+    assert daemon.client.compile(kernel(1)).origin == "compiled"
+
+
+def made_of(*records):
+    writer = bundle.Writer()
+    return b"".join((writer.begin(), *map(writer.add, records), writer.end()))
+
+
+def test_damaged_bundle_changes_nothing(new_daemon, tmp_path):
+    source, target, file = new_daemon(), new_daemon(), tmp_path / "b"
+    fill(source.client)
+    source.client.export_bundle(file)
+    good = file.read_bytes()
+    with open(file, "rb") as opened:
+        records = list(bundle.records(opened))
+    binary = next(each for each in records if isinstance(each, bundle.Binary))
+    places = 0, 17, 30, len(good) // 2, len(good) - 1
+    damages = [
+        *(good[:at] for at in places),
+        *(good[:at] + bytes([good[at] ^ 2]) + good[at + 1 :] for at in places),
+        good + b"\0",
+        made_of(*records, bundle.Binary("../../../escaped".ljust(64, "x"), binary.entry)),
+        made_of(*records, bundle.Binary("0" * 64, binary.entry)),
+    ]
+    for damaged in damages:
+        with pytest.raises(compiled.RequestError, match="cannot import"):
+            target.client.import_bundle(write(file, damaged))
+    assert (target.entry_files(), target.client.pins(), target.client.prewarm_recorded()) == (
+        [],
+        [],
+        [],
+    )
+    assert target.client.get_parameters("axpy").source == "default"
+
+
+def test_other_product_version_warns(daemon):
+    write("b", made_of(bundle.Head("0.0.1")))
+    assert "warning: the bundle is from compiled 0.0.1" in daemon.cli("import", "b").stderr
+
+
+def test_paths_that_cannot_be_used(daemon):
+    assert "no such file" in daemon.cli("import", "none", status=1).stderr
+    assert "cannot write no/b" in daemon.cli("export", "no/b", status=1).stderr
