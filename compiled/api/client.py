@@ -75,10 +75,10 @@ signatures.name_methods(Client)
 
 
 def default() -> Client:
-    """Returns a client with the settings of the package's functions."""
-    return _like(runner.default())
+    """Returns the client whose connections the package's functions use."""
+    return _like(runner.shared())
 
 
 @functools.lru_cache(maxsize=1)
-def _like(_: Runner) -> Client:
-    return Client()
+def _like(shared: Runner) -> Client:
+    return Client._sharing(shared)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def _function(call: Callable[Concatenate[BaseClient, P], Steps[T]]) -> Callable[P, T]:
     def function(*args: P.args, **kwargs: P.kwargs) -> T:
-        client = runner.default()
+        client = runner.shared()
         return client.run(call(client, *args, **kwargs))
 
     return signatures.describe(function, call, method=False)

@@ -26,7 +26,6 @@ from compiled.protocol import messages as m
 from compiled.protocol.records import Outcome
 
 _STATUSES = ("compiled", "cached", "skipped", "failed")
-_BY_ENDING = {".cu": "cuda", ".hip": "hip"}
 
 
 @click.command()
@@ -55,8 +54,7 @@ def build(
         source = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
         # As with any compiler, a file finds the headers that lie beside it.
         beside = (b"-I", os.fsencode(folder)) if (folder := os.path.dirname(file)) else ()
-        named = (n for n in compilers.names() if compilers.get(n).names_architecture(arch or ""))
-        compiler = backend or next(named, _BY_ENDING.get(Path(file).suffix, "opencl"))
+        compiler = backend or _backend_for(file, arch)
         flags = beside + split(options)
         specs.append(Spec(source, flags, compiler, device, arch, name=file, name_expressions=names))
     with Client() as client:
@@ -71,6 +69,13 @@ def build(
     if as_json:
         print_json([_describe(*each) for each in zip(files, results, strict=True)])
     sys.exit(any(isinstance(result, CompiledError) for result in results))
+
+
+def _backend_for(file: str, arch: str | None) -> str:
+    every = list(map(compilers.get, compilers.names()))
+    by_arch = [each for each in every if each.names_architecture(arch or "")]
+    by_ending = [each for each in every if each.file_ending == Path(file).suffix]
+    return (by_arch or by_ending or every)[0].name
 
 
 def _targets(files: Sequence[str], output: str | None) -> list[Path | None]:

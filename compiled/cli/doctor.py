@@ -26,9 +26,6 @@ from compiled.errors import (
 from compiled.protocol.records import Device, Record
 from compiled.version import __version__
 
-_TRIALS = {"opencl": "kernel void trial(global int *out) { *out = 1; }"}
-_OTHER_TRIAL = 'extern "C" __global__ void trial(int *out) { *out = 1; }'
-
 
 class Finding(Record, frozen=True):
     check: str
@@ -88,7 +85,7 @@ def _daemon(client: Client) -> Iterator[Finding]:
 
 def _trial(client: Client, device: Device) -> Finding:
     what = f"{device.id} {device.name} ({device.platform} {device.driver_version})"
-    source = f"// {os.urandom(8).hex()}\n{_TRIALS.get(device.backend, _OTHER_TRIAL)}"
+    source = f"// {os.urandom(8).hex()}\n".encode() + compilers.get(device.backend).trial_source
     try:
         digest = client.compile(source, backend=device.backend, device=device.id).digest
     except CompiledError as error:

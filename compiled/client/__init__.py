@@ -2,8 +2,14 @@
 
 from compiled import aliases
 
+__all__ = list(aliases.CLIENT_NAMES)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 def __getattr__(name: str) -> object:
-    if name not in aliases.VALUES:
+    if name not in aliases.CLIENT_NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return aliases.value(name)

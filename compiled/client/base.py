@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import os
-import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 from compiled.client.transport.endpoint import Endpoint
+
+
+class Policy(NamedTuple):
+    """A client's settings. It can stand in for its client as the first argument of a call."""
+
+    fallback: bool
+    endpoint: Endpoint
 
 
 class BaseClient:
@@ -26,8 +33,12 @@ class BaseClient:
         cannot serve is an error, and is not built in this process.
         """
         self.endpoint = Endpoint(_absolute(socket), autostart, _absolute(config))
-        self.fallback = fallback
-        self.policy = weakref.proxy(self)  # Programs may pass this where a call takes the client.
+        self.policy = Policy(fallback, self.endpoint)
+
+    @property
+    def fallback(self) -> bool:
+        """Whether this process builds what the daemon cannot serve."""
+        return self.policy.fallback
 
 
 def _absolute(path: str | os.PathLike[str] | None) -> Path | None:

@@ -21,6 +21,12 @@ class Runner(BaseClient):
     def _pool(self) -> ConnectionPool:
         return ConnectionPool(self.endpoint)
 
+    @classmethod
+    def _sharing(cls, other: Runner) -> Self:
+        twin = cls()
+        twin.__dict__ = other.__dict__
+        return twin
+
     def run(self, steps: Generator[Any, Any, T]) -> T:
         """Carry out a call from `compiled.client.calls`, and return its result."""
         resume: Callable[[Any], Any] = steps.send
@@ -48,7 +54,7 @@ class Runner(BaseClient):
         self.close()
 
 
-def default() -> Runner:
+def shared() -> Runner:
     """Returns the runner behind the package's functions, for the socket that is named now."""
     names = "COMPILED_SOCKET", "COMPILED_CACHE_DIR", "XDG_RUNTIME_DIR"
     return _runner_for(*map(os.environ.get, names))

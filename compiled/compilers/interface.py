@@ -53,6 +53,11 @@ class Backend(ABC):
     example: ClassVar[str] = ""  # the name of an architecture, for messages
     device_nodes: ClassVar[tuple[str, ...]] = ()
     """Patterns for the files below /dev through which its drivers reach their devices."""
+    gpu_nodes: ClassVar[tuple[str, ...]] = ()
+    """The same for those files that come and go with a device."""
+    file_ending: ClassVar[str] = ""  # of its source files
+    trial_source: ClassVar[bytes]
+    """A program that builds wherever the compiler works."""
     scratch: Path | None = None
     """The worker's own folder. It is None in a process that is no worker."""
 
@@ -160,6 +165,12 @@ class Backend(ABC):
     ) -> bytes:
         """Makes the driver file at `path`, as a launch would. Returns nothing if it cannot."""
         return b""
+
+    def clblast_programs(
+        self, device: Device, options: bytes | None
+    ) -> Sequence[tuple[str, str, bytes, bytes]]:
+        """Returns the routine, precision, source and options of all that CLBlast would build."""
+        return ()
 
     def same_kernels(
         self,

@@ -30,6 +30,7 @@ _JOINED = {
 
 class RuntimeCompiler(Backend):
     by_architecture = True
+    trial_source = b'extern "C" __global__ void trial(int *out) { *out = 1; }'
     platform: ClassVar[str]
     vendor: ClassVar[str]
     architecture_options: ClassVar[tuple[bytes, ...]]

@@ -55,7 +55,10 @@ def load_cuda(artifact: Artifact, device: int = 0) -> CudaModule:
 
 
 class CudaModule:
-    """It stays loaded until `close`, since its kernels may run after the last reference is gone."""
+    """A loaded cubin or PTX, with its kernels by name.
+
+    It stays loaded until `close`, since its kernels may run after the last reference is gone.
+    """
 
     def __init__(self, artifact: Artifact, device: int) -> None:
         _call("cuInit", 0)
@@ -78,7 +81,7 @@ class CudaModule:
 
     def close(self) -> None:
         for kernel in self._kernels.values():
-            kernel.handle = None
+            kernel.invalidate()
         if self.handle:
             _call("cuLibraryUnload", self.handle)
         self.handle = None
@@ -92,6 +95,10 @@ class CudaKernel:
         _call("cuKernelGetFunction", handle)  # it fails here if the binary is for another GPU
         asked = (_driver().cuKernelGetParamInfo(handle, n) for n in itertools.count())
         self._sizes = [size for _, _, size in itertools.takewhile(lambda a: not a[0], asked)]
+
+    def invalidate(self) -> None:
+        """Its module is being unloaded, so a launch is an error from now on."""
+        self.handle = None
 
     def launch(
         self, grid: Sizes, block: Sizes, *arguments: object, stream: Any = None, shared: int = 0

@@ -56,7 +56,8 @@ def library() -> str:
 
 
 def variables() -> dict[str, str]:
-    """Loaders that know layers take the first, and the others meet the second."""
+    """Returns the variables that load the layer: OPENCL_LAYERS for loaders that know layers, and
+    LD_PRELOAD for the others."""
     path = library()
 
     def others(name: str, separators: str) -> list[str]:

@@ -88,7 +88,7 @@ class ProgramCache:
             self._owner = weakref.ref(context)
 
     @property
-    def client(self) -> Runner:
+    def client(self) -> Any:
         """The `Client` that this cache builds through."""
         return self._client or aliases.value("default")()
 
@@ -130,7 +130,7 @@ class ProgramCache:
 
         A program that was inserted is returned as it is, if its source is `source` or unknown.
         """
-        client = self._client or runner.default()
+        client = self._client or runner.shared()
         return client.run(self.obtain(client, name, source, options))
 
     def obtain(
@@ -164,7 +164,7 @@ class ProgramCache:
                 self._companion.clear()
             if _global.get(self.context.int_ptr) is self:
                 del _global[self.context.int_ptr]
-        client = self._client or runner.default()
+        client = self._client or runner.shared()
         client.run(caches.close_context(client, self.name))
 
     def lookup(self, key: object) -> cl.Program | None:

@@ -11,7 +11,7 @@ from compiled import config as configs
 from compiled.base.text import printable
 from compiled.errors import CompiledError
 from compiled_daemon.base import logs
-from compiled_daemon.server.lifecycle import Arguments, serve
+from compiled_daemon.server.lifecycle import StartOptions, serve
 
 
 def main() -> int:
@@ -29,7 +29,7 @@ def main() -> int:
         asyncio.run(
             serve(
                 config,
-                Arguments(
+                StartOptions(
                     given.workers, given.on_demand, given.config and os.path.abspath(given.config)
                 ),
             )

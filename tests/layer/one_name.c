@@ -29,11 +29,16 @@ static cl_int device_ids(cl_platform_id platform, cl_device_type type, cl_uint c
   return status;
 }
 
+cl_int clGetPlatformInfo(cl_platform_id platform, cl_uint name, size_t size, void *value, size_t *out) {
+  return original.clGetPlatformInfo(platform, name, size, value, out);
+}
+
 static cl_int platform_ids(cl_uint count, cl_platform_id *platforms, cl_uint *out) {
   void *(*address)(const char *) = pocl("clGetExtensionFunctionAddress");
   cl_int status = ((clIcdGetPlatformIDsKHR_fn)address("clIcdGetPlatformIDsKHR"))(count, platforms, out);
   if (platforms && !changed.clGetDeviceIDs) {
     changed = original = **(cl_icd_dispatch **)platforms[0];
+    changed.clGetPlatformInfo = clGetPlatformInfo;
     changed.clGetDeviceInfo = device_info;
     changed.clGetDeviceIDs = device_ids;
     *(void **)platforms[0] = &changed;
@@ -44,8 +49,4 @@ static cl_int platform_ids(cl_uint count, cl_platform_id *platforms, cl_uint *ou
 void *clGetExtensionFunctionAddress(const char *name) {
   if (!strcmp(name, "clIcdGetPlatformIDsKHR")) return platform_ids;
   return ((void *(*)(const char *))pocl("clGetExtensionFunctionAddress"))(name);
-}
-
-cl_int clGetPlatformInfo(cl_platform_id platform, cl_uint name, size_t size, void *value, size_t *out) {
-  return original.clGetPlatformInfo(platform, name, size, value, out);
 }

@@ -120,7 +120,8 @@ def test_public_names_keep_their_modules_and_arguments(new_daemon, released, tod
 
         def arguments(value):
             names = inspect.signature(value).parameters if callable(value) else ()
-            return [name for name in names if name not in ("self", "policy", "_")]
+            names = [name for name in names if name not in ("self", "policy", "_")]
+            return names[1:] if names[:1] == ["client"] else names  # A call takes it by position.
 
         def members(value):
             own = dir(value) if inspect.isclass(value) and not issubclass(value, Exception) else ()
@@ -148,3 +149,18 @@ def test_artifact_that_the_release_pickled_loads(daemon, released):
 
 def test_installed_units_find_their_command(daemon):
     assert "Run the daemon" in daemon.run([sys.executable, "-Pm", "compiled", "serve", "-h"]).stdout
+
+
+def test_old_names_give_the_same_modules():
+    for name in "transport.endpoint", "calls.artifacts":
+        old = importlib.import_module(f"compiled.{name}")
+        assert old is importlib.import_module(f"compiled.client.{name}")
+        assert old.__name__ == f"compiled.client.{name}"
+    with pytest.raises(ModuleNotFoundError, match=r"compiled\.calls\.absent"):
+        importlib.import_module("compiled.calls.absent")
+
+
+def test_client_that_the_release_pickled_works(daemon, released):
+    code = "import pickle; print(pickle.dumps(compiled.Client(fallback=False)).hex())"
+    with pickle.loads(bytes.fromhex(daemon.python(code, **released))) as client:
+        assert (client.fallback, client.compile(kernel(1)).origin) == (False, "compiled")

@@ -12,6 +12,7 @@ from compiled.base import settings
 from compiled.client import calls
 from compiled.client.artifact import Artifact, GivenDevice, Headers, Spec, as_bytes
 from compiled.client.base import BaseClient
+from compiled.client.base import Policy as Policy  # Pickled clients name it in this module.
 from compiled.client.calls import Ask, Steps
 from compiled.compilers.options import GivenOptions, split
 from compiled.config import routines

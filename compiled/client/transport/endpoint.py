@@ -25,13 +25,13 @@ class Endpoint:
     def path(self) -> Path:
         return self._path or settings.client_socket_path()
 
-    def rest(self, why: str) -> UnavailableError:
+    def back_off(self, why: str) -> UnavailableError:
         """After a failure that cost time, fail at once for a while."""
         self._trouble = time.monotonic() + _REST_SECONDS, why
         return UnavailableError(why)
 
     def silent(self) -> UnavailableError:
-        return self.rest(f"the daemon at {self.path} does not answer")
+        return self.back_off(f"the daemon at {self.path} does not answer")
 
     def connect(self, may_start: bool) -> socket.socket:
         """A non-blocking socket. Raises UnavailableError."""
@@ -75,4 +75,4 @@ class Endpoint:
         try:
             autostart.start(path, self._config)
         except UnavailableError as error:
-            raise self.rest(error.message) from None
+            raise self.back_off(error.message) from None

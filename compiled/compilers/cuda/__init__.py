@@ -53,6 +53,8 @@ class Cuda(rtc.RuntimeCompiler):
     )
     example = "sm_90"
     device_nodes = ("nvidia*", "dxg")
+    gpu_nodes = ("nvidia[0-9]*",)
+    file_ending = ".cu"
     architecture_options = (b"-arch", b"--gpu-architecture")
     supported = (
         rf"(?s)-[DU].*|--?(?:{_WORDS})(?:=[\w+,-]+)?"

@@ -36,6 +36,8 @@ class Hip(rtc.RuntimeCompiler):
     searches_system = True
     example = "gfx90a"
     device_nodes = ("kfd", "dri")
+    gpu_nodes = ("kfd", "dri/*")
+    file_ending = ".hip"
     architecture_options = (b"--offload-arch", b"--gpu-architecture", b"--amdgpu-target")
     supported = (
         rb"(?s)-[DU].*|-w|-W[\w=+-]+|-g[\w-]*|-O(?:\d|s|z|fast)?|--?std=[\w+]+"

@@ -22,6 +22,9 @@ SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # how it begins, in either b
 class OpenCL(Backend):
     name = "opencl"
     device_nodes = ("nvidia*", "dri", "kfd", "dxg", "accel", "mali*")
+    gpu_nodes = ("nvidia[0-9]*", "dri/*", "kfd", "accel/*")
+    file_ending = ".cl"
+    trial_source = b"kernel void trial(global int *out) { *out = 1; }"
     variables = (*variables.PREFIXES, b"CLBLAST_BUILD_OPTIONS", nvidia.CACHE_OFF[:-1])
 
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
@@ -105,6 +108,13 @@ class OpenCL(Backend):
 
         assert self.scratch
         return loaded.launch_code(self.scratch, device, binary, flags, path)
+
+    def clblast_programs(
+        self, device: Device, options: bytes | None
+    ) -> Sequence[tuple[str, str, bytes, bytes]]:
+        from compiled.compilers.opencl import clblast, identity
+
+        return clblast.learn(identity.handle(device).int_ptr, options)
 
     def same_kernels(
         self,

@@ -38,6 +38,12 @@ class Counters:
     miss_reasons: Counter[str] = field(default_factory=Counter)
     pass_reasons: Counter[str] = field(default_factory=Counter)
 
+    def add(self, counter: str, amount: float = 1) -> None:
+        setattr(self, counter, getattr(self, counter) + amount)
+
+    def checked_cubin(self, passed: bool) -> None:
+        self.cubins["passed" if passed else "failed"] += 1
+
     def served(self, origin: str, seconds: float) -> None:
         if origin == "joined":
             self.joined += 1

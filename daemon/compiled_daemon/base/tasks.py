@@ -36,7 +36,7 @@ class Tasks:
             await asyncio.wait(self._running)
 
     async def finish_present(self) -> None:
-        """Without those that start meanwhile."""
+        """Waits for the tasks that are running now, but not for later ones."""
         if self._running:
             await asyncio.wait(self._running)
 
@@ -69,9 +69,10 @@ class _Begun(Coroutine[Any, Any, None]):
 
 
 def run_eagerly(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
-    """A task only if `work` has to wait. Until it does, it has no current task, and so no timeouts.
+    """Runs `work` at once, and makes a task only if it has to wait.
 
-    Python 3.12's eager tasks do the same.
+    Until it waits, it has no current task, and so no timeouts. Python 3.12's eager tasks
+    do the same.
     """
     try:
         awaited = work.send(None)

@@ -29,7 +29,7 @@ from compiled_daemon.worker.messages import Compile, Compiled
 from compiled_daemon.worker.pool import WorkerPool
 
 _FAILURE_TTL = 600
-_PUBLISH_SECONDS = 0.05  # that a caller waits for the write to the shared tier
+_PUBLISH_SECONDS = 0.05  # how long a caller waits for the write to the shared tier
 
 
 class Builder:
@@ -65,7 +65,8 @@ class Builder:
     async def obtain(
         self, order: Order, priority: Priority, *, context: str = "", cost: float = 0.0
     ) -> Found:
-        """With a `context`, the program cache notes how the build stands."""
+        """Returns the entry and its origin. With `context`, the program cache records the build's
+        state."""
         program = self._programs.enter(order, context) if context else None
         try:
             entry, origin = await self._find(order, priority, cost)
@@ -77,7 +78,7 @@ class Builder:
             # All waiters get the same error object, and each needs its own names in the log.
             raise error.with_log(order.naming.render(error.log.encode(), order.target)) from None
         if program:
-            self._counters.program_hits += program.state == "ready"
+            self._counters.add("program_hits", program.state == "ready")
             program.finish(entry)
         self._binaries.used(entry, order.label)
         self._recipes.note(order, entry.meta, uses=priority is Priority.WAITING)
@@ -201,10 +202,10 @@ class Builder:
         may_load = order.export or profile.guest is None
         message = Compile(order.job, target.device, order.export, may_load)
         try:
-            if self._overflow and ticket.away:
+            if self._overflow and ticket.dask_worker:
                 limits = self._config.now.limits
                 return await self._overflow.compile(
-                    ticket.away, target, message, profile.guest, limits
+                    ticket.dask_worker, target, message, profile.guest, limits
                 )
             async with self._room():
                 answer = await self._pool.call(profile, message)
@@ -217,6 +218,6 @@ class Builder:
         assert isinstance(answer, Compiled)
         if not target.is_current():  # The worker may have loaded the old driver or the new.
             raise UnservableError("the driver changed during the build", reason="driver-changed")
-        self._counters.compiles += 1
-        self._counters.seconds_compiling += answer.seconds
+        self._counters.add("compiles")
+        self._counters.add("seconds_compiling", answer.seconds)
         return answer

@@ -127,7 +127,7 @@ class DriverCacheFiller:
         (code,) = answer.contents
         if not code or not target.is_current() or self._pool.disk_full():
             return b""
-        self._counters.launch_compiles += 1
+        self._counters.add("launch_compiles")
         amended = await self._binaries.amend(digest, lambda now: now.with_files({path: code}))
         if amended and self._tier:
             self._tier.add_launch_code(amended)
@@ -158,7 +158,7 @@ class DriverCacheFiller:
         if isinstance(answer, m.Failure):
             raise answer.error()
         passed = answer == m.Done(1)
-        self._counters.cubins["passed" if passed else "failed"] += 1
+        self._counters.checked_cubin(passed)
         await self._binaries.amend(
             entry.meta.digest,
             lambda now: now.with_meta(native=passed) if now.files == entry.files else now,

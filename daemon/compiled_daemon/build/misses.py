@@ -25,7 +25,7 @@ _GONE = {
 }
 
 
-class Misses:
+class MissLog:
     """Remembers why builds were left to their callers. The recipes tell why others were
     compiled."""
 
@@ -80,15 +80,15 @@ class Misses:
 class _Request(NamedTuple):
     """A context manager that is a class, since a generator would slow each hit."""
 
-    misses: Misses
+    misses: MissLog
     counters: Counters
     caller: Caller
 
     def __enter__(self) -> None:
-        self.counters.requests += 1
+        self.counters.add("requests")
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, UnservableError):
             self.misses.passed(self.caller, error.reason, encodable(error.message))
         elif isinstance(error, CompileError):
-            self.counters.failures += 1
+            self.counters.add("failures")

@@ -23,9 +23,9 @@ from compiled_daemon.model.entry import Label
 from compiled_daemon.model.keys import binary_digest
 from compiled_daemon.model.order import Naming, Order
 from compiled_daemon.model.target import Target
-from compiled_daemon.store.database.parameters import Parameters
-from compiled_daemon.store.database.pins import Pins
-from compiled_daemon.store.database.runtimes import Runtimes
+from compiled_daemon.store.database.parameters import ParameterTable
+from compiled_daemon.store.database.pins import PinTable
+from compiled_daemon.store.database.runtimes import RuntimeTable
 
 _MAX_NAME = 1024
 
@@ -42,9 +42,9 @@ class Planner:
         routines: RoutineBook,
         inventory: Inventory,
         snapshots: Snapshots,
-        parameters: Parameters,
-        runtimes: Runtimes,
-        pins: Pins,
+        parameters: ParameterTable,
+        runtimes: RuntimeTable,
+        pins: PinTable,
     ) -> None:
         self._routines = routines
         self._inventory = inventory
@@ -113,7 +113,7 @@ class Planner:
         )
         return Order(
             digest=binary_digest(target.compiler, snapshot.digest),
-            content=snapshot.digest,
+            job_digest=snapshot.digest,
             job=snapshot.job,
             target=target,
             label=Label(caller.uid, request.routine, request.precision),
@@ -141,14 +141,14 @@ class Planner:
         options = backend.parse(expansion.options)
         own = routines.expand(routine, sources, precision, values).options if extra else None
         if own is not None and not set(options.folders) <= set(backend.parse(own).folders):
-            reader = caller  # the daemon opens no folder on a client's word
+            reader = caller  # It added include folders, and must read them with its own rights.
         search = Search(tuple(dict.fromkeys(options.folders)), {}, working_folder=False)
         snapshot = await self._snapshots.take(
             reader, backend.name, expansion.source, options, search, routine.names
         )
         return Order(
             digest=binary_digest(target.compiler, snapshot.digest),
-            content=snapshot.digest,
+            job_digest=snapshot.digest,
             job=snapshot.job,
             target=target,
             label=Label(caller.uid, routine.name, precision),

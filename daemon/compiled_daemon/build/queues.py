@@ -21,11 +21,11 @@ class Ticket:
     device: str
     client: int
     priority: Priority
-    cost: float = 0.0  # a client's dearest build goes first, so that the last one is short
+    cost: float = 0.0  # the estimated compile time; a client's longest build starts first
     title: str = ""
     uid: int = 0
     started: float | None = None
-    away: str = ""  # the other machine that builds it
+    dask_worker: str = ""  # its address, or empty for a local build
     turn: asyncio.Future[None] | None = field(default=None, repr=False)
 
     @property
@@ -41,9 +41,9 @@ class Ticket:
         self.turn = asyncio.get_running_loop().create_future()
         return self.turn
 
-    def begin(self, away: str = "") -> None:
+    def begin(self, dask_worker: str = "") -> None:
         assert self.turn
-        self.away, self.started = away, time.monotonic()
+        self.dask_worker, self.started = dask_worker, time.monotonic()
         self.turn.set_result(None)
 
     def raise_to(self, priority: Priority, client: int) -> None:
@@ -51,7 +51,7 @@ class Ticket:
 
     def reset(self) -> None:
         """Its turn passed without a binary, so it counts as not begun."""
-        self.away, self.started = "", None
+        self.dask_worker, self.started = "", None
 
 
 class Queues:
@@ -97,13 +97,13 @@ class Queues:
             if ticket in self.queued:
                 self._push(ticket)
 
-    def divert(self, ticket: Ticket, away: str) -> bool:
+    def divert(self, ticket: Ticket, dask_worker: str) -> bool:
         """Give a queued ticket its turn outside the budget."""
         if not ticket.is_waiting:
             return False
         self.queued.discard(ticket)
         self.away.add(ticket)
-        ticket.begin(away)
+        ticket.begin(dask_worker)
         return True
 
     async def hold(self, client: int, seconds: float) -> None:
@@ -120,7 +120,7 @@ class Queues:
                 await asyncio.wait_for(self._quiet.wait(), seconds / 2)
 
     def release(self, client: int) -> int:
-        """How many builds began during the hold; 1 if it had run out, since then nobody knows."""
+        """Ends the hold, and returns how many builds began during it, or 1 if it had expired."""
         if client not in self._holds:
             return 1
         timer, starts = self._holds.pop(client)

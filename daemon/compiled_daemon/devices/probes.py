@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from compiled import compilers
 from compiled.compilers.interface import Environment
 from compiled.protocol import messages as m
 from compiled.protocol.records import Record
@@ -20,7 +21,6 @@ from compiled_daemon.model.stamps import Stamp, stamp_of, unchanged
 
 _FORMAT = 1
 _MOST = 64
-_NODES = ("/dev/nvidia[0-9]*", "/dev/dri/*", "/dev/kfd", "/dev/accel/*")
 
 
 class Probed(Record, frozen=True):
@@ -41,7 +41,8 @@ class Probes:
 
     def _path(self, backend: str, environment: Environment) -> Path:
         machine = Path("/proc/sys/kernel/random/boot_id").read_text()
-        nodes = [(n, stamp_of(os.fsencode(n))) for each in _NODES for n in sorted(glob.glob(each))]
+        found = (n for each in compilers.get(backend).gpu_nodes for n in glob.glob(f"/dev/{each}"))
+        nodes = [(node, stamp_of(os.fsencode(node))) for node in sorted(found)]
         packages = [stamp_of(os.fsencode(each)) for each in sys.path if each.endswith("packages")]
         key = _FORMAT, __version__, machine, nodes, packages, backend, environment
         return self._folder / hashlib.sha256(repr(key).encode()).hexdigest()

@@ -11,7 +11,7 @@ from compiled.protocol import messages as m
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.build.builder import Builder
 from compiled_daemon.build.driver_files import DriverCacheFiller
-from compiled_daemon.build.misses import Misses
+from compiled_daemon.build.misses import MissLog
 from compiled_daemon.build.planner import Planner
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.model.order import Priority
@@ -28,7 +28,7 @@ class BuildHandlers:
         planner: Planner,
         builder: Builder,
         filler: DriverCacheFiller,
-        misses: Misses,
+        misses: MissLog,
         binaries: Binaries,
         programs: Programs,
     ) -> None:
@@ -39,7 +39,8 @@ class BuildHandlers:
         self._misses = misses
         self._binaries = binaries
         self._programs = programs
-        self._refused: LRUCache[tuple[int, str], bool] = LRUCache(4096)  # by another user's driver
+        # The users and digests for which the driver of a guest has refused the binary.
+        self._refused: LRUCache[tuple[int, str], bool] = LRUCache(4096)
 
     async def build(self, caller: Caller, request: m.Build) -> m.Built:
         with self._misses.counting(caller):

@@ -13,7 +13,7 @@ from compiled_daemon.handlers.filters import Filter, bind
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.model.entry import Label, Meta
 from compiled_daemon.store.binaries import Binaries
-from compiled_daemon.store.database.pins import Pins
+from compiled_daemon.store.database.pins import PinTable
 from compiled_daemon.store.programs import Programs
 
 
@@ -40,7 +40,7 @@ class CacheHandlers:
         inventory: Inventory,
         binaries: Binaries,
         programs: Programs,
-        pins: Pins,
+        pins: PinTable,
         builder: Builder,
     ) -> None:
         self._inventory = inventory

@@ -7,14 +7,14 @@ from compiled.errors import RequestError, unknown
 from compiled.protocol import messages as m
 from compiled.protocol.records import Launch, PinEntry
 from compiled_daemon.build.builder import Builder
-from compiled_daemon.build.misses import Misses
+from compiled_daemon.build.misses import MissLog
 from compiled_daemon.build.planner import Planner
 from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.model.entry import Meta
 from compiled_daemon.model.order import Priority
 from compiled_daemon.store.binaries import Binaries
-from compiled_daemon.store.database.pins import PinnedProgram, Pins
+from compiled_daemon.store.database.pins import PinnedProgram, PinTable
 
 
 def _shown(pin: PinnedProgram) -> PinEntry:
@@ -40,9 +40,9 @@ class PinHandlers:
         inventory: Inventory,
         planner: Planner,
         builder: Builder,
-        misses: Misses,
+        misses: MissLog,
         binaries: Binaries,
-        pins: Pins,
+        pins: PinTable,
     ) -> None:
         self._inventory = inventory
         self._planner = planner
@@ -52,7 +52,7 @@ class PinHandlers:
         self._pins = pins
 
     async def pin(self, caller: Caller, request: m.Pin) -> m.Pins:
-        """It is built first, so that a source that does not compile replaces nothing."""
+        """Stores a pin. Its source is built first, so that a broken one replaces nothing."""
         build = request.build
         if build.source is None or not (build.routine and build.shapes and request.launches):
             raise RequestError("a pin needs a source, a routine, shapes and at least one launch")

@@ -1,4 +1,4 @@
-"""Publishes tuning results to the shared tier, and pulls them. Pins hold sources, and stay."""
+"""Publishes tuning results to the shared tier, and pulls them. PinTable hold sources, and stay."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class SharingHandlers:
         self._tier_off = tier_off
 
     async def share_tuning(self, caller: Caller, request: m.ShareTuning) -> m.Bundled:
-        """Of two results for one place, the later stays."""
+        """Publishes or pulls tuning results. Of two with the same key, the newer wins."""
         caller.require_trust("publish or pull tuning results")
         if self._tier is None:
             raise RequestError(

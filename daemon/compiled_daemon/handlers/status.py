@@ -74,7 +74,7 @@ class Status:
                 "program": ticket.title
                 if caller.trusted or ticket.uid == caller.uid
                 else "(another user's)",
-                "device": ticket.away or ticket.device,
+                "device": ticket.dask_worker or ticket.device,
                 "priority": ticket.priority.name.lower(),
                 "seconds": round(now - (ticket.started or now), 1),
             }

@@ -17,8 +17,8 @@ from compiled_daemon.build.queues import Queues
 from compiled_daemon.build.routine_book import RoutineBook
 from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.model.caller import Caller
-from compiled_daemon.store.database.parameters import Parameters, merged, rank
-from compiled_daemon.store.database.runtimes import Runtimes
+from compiled_daemon.store.database.parameters import ParameterTable, merged, rank
+from compiled_daemon.store.database.runtimes import RuntimeTable
 
 _MAX_HOLD_SECONDS = 60
 
@@ -30,8 +30,8 @@ class TuningHandlers:
         self,
         routines: RoutineBook,
         inventory: Inventory,
-        parameters: Parameters,
-        runtimes: Runtimes,
+        parameters: ParameterTable,
+        runtimes: RuntimeTable,
         queues: Queues,
     ) -> None:
         self._routines = routines

@@ -49,7 +49,7 @@ class Order(NamedTuple):
     """A job, with what it is for and who asks."""
 
     digest: str  # of the binary
-    content: str  # the job's digest
+    job_digest: str
     job: Job
     target: Target
     label: Label

@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
     @property
     def hardware(self) -> str:
-        """The name of what its binaries are for."""
+        """The device's name, or the architecture for CUDA and HIP."""
         return hardware_name(self.device)
 
     def is_current(self) -> bool:

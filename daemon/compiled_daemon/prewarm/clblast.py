@@ -13,7 +13,7 @@ from compiled.protocol.records import Outcome
 from compiled_daemon.build.planner import Planner
 from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.model.caller import Caller
-from compiled_daemon.prewarm.items import Item, settled, title
+from compiled_daemon.prewarm.items import PrewarmItem, settled, title
 from compiled_daemon.worker.messages import ClblastPrograms, LearnClblast
 from compiled_daemon.worker.pool import WorkerPool
 
@@ -26,7 +26,7 @@ class ClblastItems:
         self._pool = pool
         self._planner = planner
 
-    async def items(self, caller: Caller, environment: Environment) -> list[Item]:
+    async def items(self, caller: Caller, environment: Environment) -> list[PrewarmItem]:
         view = await self._inventory.view(compilers.get("opencl"), environment, caller)
         options = dict(item.partition(b"=")[::2] for item in environment).get(
             b"CLBLAST_BUILD_OPTIONS"
@@ -40,7 +40,7 @@ class ClblastItems:
                 answer = await self._pool.call(target.profile, LearnClblast(device, options))
             except CompiledError as error:
                 outcome = Outcome("clblast", "", "", title(device), "")
-                result.append(Item(settled(outcome, "failed", str(error))))
+                result.append(PrewarmItem(settled(outcome, "failed", str(error))))
                 continue
             assert isinstance(answer, ClblastPrograms)
             for routine, precision, source, flags in answer.programs:
@@ -49,7 +49,7 @@ class ClblastItems:
                 )
                 outcome = Outcome(routine, precision, "", title(device), "")
                 result.append(
-                    Item(
+                    PrewarmItem(
                         outcome,
                         functools.partial(self._planner.plan_source, caller, request, target),
                     )

@@ -12,7 +12,7 @@ from compiled.protocol.records import Device, Outcome
 from compiled_daemon.model.order import Order
 
 
-class Item(NamedTuple):
+class PrewarmItem(NamedTuple):
     """One program to prewarm. Without `plan`, its outcome is settled."""
 
     outcome: Outcome

@@ -19,7 +19,7 @@ from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.model.caller import DAEMON, Caller
 from compiled_daemon.model.order import Priority
 from compiled_daemon.prewarm.clblast import ClblastItems
-from compiled_daemon.prewarm.items import Item
+from compiled_daemon.prewarm.items import PrewarmItem
 from compiled_daemon.prewarm.recorded import RecordedBuilds
 from compiled_daemon.prewarm.routines import RoutineItems
 from compiled_daemon.prewarm.runner import PrewarmRunner
@@ -89,7 +89,7 @@ class Prewarmer:
             else:
                 await self._runner.run_in_background(items)
 
-    async def _items(self, caller: Caller, request: m.Prewarm) -> list[Item]:
+    async def _items(self, caller: Caller, request: m.Prewarm) -> list[PrewarmItem]:
         environment, config = request.environment, self._config.now
         routines, reader, with_clblast = request.routines or (), caller, request.clblast
         if request.routines is None and not (request.recorded or request.clblast):

@@ -22,7 +22,7 @@ from compiled_daemon.model.keys import binary_digest
 from compiled_daemon.model.order import Naming, Order
 from compiled_daemon.model.recipe import Recipe, RecipeDetails
 from compiled_daemon.model.target import Target
-from compiled_daemon.prewarm.items import Item, settled, title
+from compiled_daemon.prewarm.items import PrewarmItem, settled, title
 from compiled_daemon.prewarm.runner import PrewarmRunner
 from compiled_daemon.store.database.recipes import Recipes
 from compiled_daemon.worker.pool import WorkerPool
@@ -30,8 +30,9 @@ from compiled_daemon.worker.pool import WorkerPool
 _LOOK_SECONDS = 5
 
 
-def _heirs(devices: Sequence[Device], details: RecipeDetails) -> Sequence[Device]:
-    """The same device; or, as an upgrade can rename it, those of its platform; or any."""
+def _devices_for_recipe(devices: Sequence[Device], details: RecipeDetails) -> Sequence[Device]:
+    """Returns the recipe's own device. An upgrade can rename that, so failing it, those of its
+    platform, or else all."""
     related = [each for each in devices if each.platform == details.platform]
     return [each for each in related if each.name == details.device] or related or devices
 
@@ -55,8 +56,8 @@ class RecordedBuilds:
         self._runner = runner
         self._background = background
 
-    async def items(self, caller: Caller, environment: Environment) -> list[Item]:
-        items: list[Item] = []
+    async def items(self, caller: Caller, environment: Environment) -> list[PrewarmItem]:
+        items: list[PrewarmItem] = []
         seen: set[tuple[int, str]] = set()
         for recipe in await self._recipes.most_used(None if caller.trusted else caller.uid):
             outcome = Outcome(recipe.details.title, recipe.details.precision, "", "", "skipped")
@@ -65,7 +66,7 @@ class RecordedBuilds:
                 if not targets:
                     raise UnservableError(f"no {recipe.details.backend} device is present")
             except CompiledError as error:
-                items.append(Item(settled(outcome, "skipped", str(error))))
+                items.append(PrewarmItem(settled(outcome, "skipped", str(error))))
                 continue
             for target in targets:
                 key = recipe.uid, binary_digest(target.compiler, recipe.content)
@@ -82,15 +83,19 @@ class RecordedBuilds:
         view = await self._inventory.view(backend, environment, caller)
         targets = {}
         arch = details.architecture if backend.by_architecture else None
-        for device in [view.pick(arch=arch)] if arch else _heirs(view.devices, details):
+        for device in (
+            [view.pick(arch=arch)] if arch else _devices_for_recipe(view.devices, details)
+        ):
             if target := await self._inventory.steered(view, device, details.steering, caller):
                 targets[device.kind] = target
         return list(targets.values())
 
-    def _item(self, caller: Caller, recipe: Recipe, target: Target) -> Item:
+    def _item(self, caller: Caller, recipe: Recipe, target: Target) -> PrewarmItem:
         details = recipe.details
         outcome = Outcome(details.title, details.precision, "", title(target.device), "")
-        return Item(outcome, functools.partial(self._order, caller, recipe, target), recipe.uses)
+        return PrewarmItem(
+            outcome, functools.partial(self._order, caller, recipe, target), recipe.uses
+        )
 
     async def _order(self, caller: Caller, recipe: Recipe, target: Target) -> Order:
         job, details = self._recipes.job(recipe.content), recipe.details

@@ -19,7 +19,7 @@ from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.devices.view import View
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.model.order import Order
-from compiled_daemon.prewarm.items import Item, settled, title
+from compiled_daemon.prewarm.items import PrewarmItem, settled, title
 
 
 def _devices(view: View, routine: Routine) -> list[Device]:
@@ -51,7 +51,7 @@ class RoutineItems:
 
     async def items(
         self, caller: Caller, reader: Caller, wanted: Sequence[Routine], environment: Environment
-    ) -> list[Item]:
+    ) -> list[PrewarmItem]:
         items = []
         for routine in wanted:
             try:
@@ -61,27 +61,31 @@ class RoutineItems:
                 devices = _devices(view, routine)
                 precisions = list(map(routines.precision_name, routine.precisions))
             except CompiledError as error:
-                items.append(Item(Outcome(routine.name, "", "", "", "failed", detail=str(error))))
+                items.append(
+                    PrewarmItem(Outcome(routine.name, "", "", "", "failed", detail=str(error)))
+                )
                 continue
             if not devices:
                 detail = f"no {' or '.join(routine.devices) or routine.backend} device is present"
                 if view.backend.by_architecture:
                     detail += "; name `architectures`, or give --arch"
-                items.append(Item(Outcome(routine.name, "", "", "", "skipped", detail=detail)))
+                items.append(
+                    PrewarmItem(Outcome(routine.name, "", "", "", "skipped", detail=detail))
+                )
             for device, precision, variant in itertools.product(
                 devices, precisions or [""], routine.variants or [()]
             ):
                 outcome = Outcome(routine.name, precision, options.show(variant), title(device), "")
                 if precision and precision not in device.precisions:
                     detail = f"{device.name} has no {precision} precision"
-                    items.append(Item(settled(outcome, "skipped", detail)))
+                    items.append(PrewarmItem(settled(outcome, "skipped", detail)))
                     continue
                 # A variant is the routine's own, so the routine's reader reads its folders too.
                 varied = msgspec.structs.replace(routine, options=routine.options + variant)
                 plan = functools.partial(
                     self._plan, caller, reader, varied, view, device, precision
                 )
-                items.append(Item(outcome, plan))
+                items.append(PrewarmItem(outcome, plan))
         return items
 
     async def _plan(

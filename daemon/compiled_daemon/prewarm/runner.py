@@ -12,10 +12,10 @@ from compiled.protocol.records import Outcome
 from compiled_daemon.base.logs import log
 from compiled_daemon.build.builder import Builder
 from compiled_daemon.build.driver_files import DriverCacheFiller
-from compiled_daemon.build.misses import Misses
+from compiled_daemon.build.misses import MissLog
 from compiled_daemon.model.caller import DAEMON, Caller
 from compiled_daemon.model.order import Order, Priority
-from compiled_daemon.prewarm.items import Item, settled
+from compiled_daemon.prewarm.items import PrewarmItem, settled
 from compiled_daemon.store.binaries import Binaries
 from compiled_daemon.store.database.recipes import Recipes
 from compiled_daemon.store.remote.tier import Tier
@@ -34,7 +34,7 @@ class PrewarmRunner:
         recipes: Recipes,
         tier: Tier | None,
         filler: DriverCacheFiller,
-        misses: Misses,
+        misses: MissLog,
     ) -> None:
         self._builder = builder
         self._binaries = binaries
@@ -44,7 +44,7 @@ class PrewarmRunner:
         self._misses = misses
 
     async def run(
-        self, caller: Caller, items: Sequence[Item], priority: Priority
+        self, caller: Caller, items: Sequence[PrewarmItem], priority: Priority
     ) -> tuple[Outcome, ...]:
         """One bad program stops no other."""
         outcomes = [item.outcome for item in items]
@@ -79,7 +79,7 @@ class PrewarmRunner:
             await self._tier.finish_writes()
         return tuple(outcomes)
 
-    async def run_in_background(self, items: Sequence[Item]) -> None:
+    async def run_in_background(self, items: Sequence[PrewarmItem]) -> None:
         outcomes = await self.run(DAEMON, items, Priority.BACKGROUND)
         for each in outcomes:
             if each.status == "failed":
@@ -91,7 +91,7 @@ class PrewarmRunner:
         log.info("prewarmed: %s", ", ".join(counts) or "nothing")
 
     def _cost(self, order: Order) -> float:
-        return self._recipes.seconds(order.content) or order.job.size / _BYTES_PER_SECOND
+        return self._recipes.seconds(order.job_digest) or order.job.size / _BYTES_PER_SECOND
 
     async def _warm(
         self, plan: Order, outcome: Outcome, priority: Priority, cost: float

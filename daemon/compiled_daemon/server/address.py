@@ -86,7 +86,7 @@ class Address:
 
 
 class Inherited:
-    """It stays when the daemon exits, and the next connection starts the next daemon."""
+    """A socket from systemd. It outlives the daemon, and the next connection starts another."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock

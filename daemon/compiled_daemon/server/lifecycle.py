@@ -30,13 +30,13 @@ _ON_DEMAND_IDLE_SECONDS = 600
 _FIXED_AT_START = ("group", "metrics", "remote", "dask", "cache.read_only")
 
 
-class Arguments(NamedTuple):
+class StartOptions(NamedTuple):
     workers: int | None = None
     on_demand: bool = False
     config: str | os.PathLike[str] | None = None
 
 
-async def serve(config: Config, arguments: Arguments) -> None:
+async def serve(config: Config, arguments: StartOptions) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     sock = systemd.inherited_socket()
@@ -71,7 +71,11 @@ async def serve(config: Config, arguments: Arguments) -> None:
 
 class Lifecycle:
     def __init__(
-        self, config: LiveConfig, parts: Parts, address: Address | Inherited, arguments: Arguments
+        self,
+        config: LiveConfig,
+        parts: Parts,
+        address: Address | Inherited,
+        arguments: StartOptions,
     ) -> None:
         self._config = config
         self._parts = parts

@@ -14,7 +14,7 @@ from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.build.builder import Builder
 from compiled_daemon.build.dask.overflow import Overflow
 from compiled_daemon.build.driver_files import DriverCacheFiller
-from compiled_daemon.build.misses import Misses
+from compiled_daemon.build.misses import MissLog
 from compiled_daemon.build.planner import Planner
 from compiled_daemon.build.queues import Queues
 from compiled_daemon.build.routine_book import RoutineBook
@@ -37,10 +37,10 @@ from compiled_daemon.prewarm.routines import RoutineItems
 from compiled_daemon.prewarm.runner import PrewarmRunner
 from compiled_daemon.server.connection import Handlers
 from compiled_daemon.store.binaries import Binaries
-from compiled_daemon.store.database.parameters import Parameters
-from compiled_daemon.store.database.pins import Pins
+from compiled_daemon.store.database.parameters import ParameterTable
+from compiled_daemon.store.database.pins import PinTable
 from compiled_daemon.store.database.recipes import Recipes
-from compiled_daemon.store.database.runtimes import Runtimes
+from compiled_daemon.store.database.runtimes import RuntimeTable
 from compiled_daemon.store.database.schema import tuning_database
 from compiled_daemon.store.database.user_data import UserData
 from compiled_daemon.store.programs import Programs
@@ -49,7 +49,7 @@ from compiled_daemon.worker.pool import WorkerPool
 
 
 class Parts:
-    """Only the life cycle sees this. Its attributes are what that has to start, watch and close."""
+    """Builds and connects the daemon's parts. Only `Lifecycle` uses it."""
 
     def __init__(self, config: LiveConfig, folders: Folders) -> None:
         self.counters = counters = Counters()
@@ -59,7 +59,11 @@ class Parts:
 
         lower = [Path(each) for each in (*config.now.cache.read_only, *settings.read_only_dirs())]
         self._database = database = tuning_database(folders, lower)
-        parameters, runtimes, pins = Parameters(database), Runtimes(database), Pins(database)
+        parameters, runtimes, pins = (
+            ParameterTable(database),
+            RuntimeTable(database),
+            PinTable(database),
+        )
         user_data = UserData(database)
         self._recipes = recipes = Recipes(folders, config)
         self._binaries = binaries = Binaries(folders.cache, lower, config, counters, pins.digests)
@@ -79,7 +83,7 @@ class Parts:
         )
         self.flights = builder.flights
         self._filler = filler = DriverCacheFiller(config, binaries, pool, queues, counters, tier)
-        misses = Misses(recipes, counters)
+        misses = MissLog(recipes, counters)
 
         runner = PrewarmRunner(builder, binaries, recipes, tier, filler, misses)
         self.recorded = RecordedBuilds(config, recipes, inventory, pool, runner, background)

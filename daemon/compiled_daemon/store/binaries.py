@@ -90,7 +90,7 @@ class Binaries:
 
     async def add(self, entry: Entry) -> None:
         if await self.store(entry):
-            self._counters.stores += 1
+            self._counters.add("stores")
         self._remember(entry)
 
     async def store(self, entry: Entry) -> bool:
@@ -108,7 +108,7 @@ class Binaries:
                 await self.make_room()
                 await self.disk.write(digest, data)
         except OSError as error:
-            self._counters.store_errors += 1
+            self._counters.add("store_errors")
             problem = f"cannot store in {self.disk.folder}: {error.strerror}"
             if problem != self.store_problem:
                 log.warning("%s", problem)
@@ -134,7 +134,7 @@ class Binaries:
                 self._tasks.start(self._rewrite(entry))
 
     async def amend(self, digest: str, change: Callable[[Entry], Entry]) -> Entry | None:
-        """Change an entry as it is by now, if it is still there."""
+        """Applies a change to the entry's current version, if it still exists."""
         entry, _ = await self.get(digest)
         if entry:
             entry = change(self.in_memory(digest) or entry)
@@ -227,7 +227,7 @@ class Binaries:
                 self._measure, uses, self._pinned(), share
             )
             await self._remove(victims, "evicted")
-            self._counters.evictions += len(victims)
+            self._counters.add("evictions", len(victims))
 
     def _measure(
         self, uses: dict[str, float], pinned: set[str], share: float

@@ -59,7 +59,7 @@ class Programs:
             precision=label.precision,
             routine=label.routine,
             flags=order.job.flags,
-            content="" if label.routine else order.content,
+            content="" if label.routine else order.job_digest,
         )
         program = self._programs.get(key)
         if program is None or program.meta.digest != order.digest:

@@ -39,10 +39,8 @@ class Compiler:
     def answer(self, message: m.Message) -> m.Message:
         try:
             if isinstance(message, LearnClblast):
-                from compiled.compilers.opencl import clblast, identity
-
-                device = identity.handle(message.device).int_ptr
-                return ClblastPrograms(tuple(clblast.learn(device, message.options)))
+                programs = self._backend.clblast_programs(message.device, message.options)
+                return ClblastPrograms(tuple(programs))
             if isinstance(message, MakeLaunchCode):
                 code = self._backend.launch_code(
                     message.device, message.binary, message.flags, message.path

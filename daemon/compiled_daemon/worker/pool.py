@@ -49,7 +49,7 @@ class WorkerPool:
             answer = await self._attempt(profile, self._take(profile), message, limits)
         except CompilerCrashError as error:
             # An earlier build, or a kill from outside, may be to blame. A new worker tells.
-            self._counters.crashes += 1
+            self._counters.add("crashes")
             log.warning("%s; trying again in a new worker", error.message)
             answer = await self._attempt(profile, self._new(profile), message, limits)
         if isinstance(answer, m.Failure):
@@ -123,7 +123,7 @@ class WorkerPool:
             and not disposable
         ):
             return ThreadWorker(profile, self._scratch)
-        self._counters.workers_started += 1
+        self._counters.add("workers_started")
         return ProcessWorker(profile, self._scratch, self._own, self._hidden())
 
     def _hidden(self) -> list[Path]:

@@ -106,12 +106,12 @@ def test_kernel_from_another_pocls_binary_keeps_its_preferred_multiple(daemon):
 
 def test_unlike_devices_with_one_name_get_two_binaries(daemon, c_program):
     """The shim renames both devices, in the caller and in the workers."""
-    driver = c_program("one_name.c", "-shared", "-fPIC", "-Wl,--as-needed")
+    driver = c_program("one_name.c", "-shared", "-fPIC", "-Wl,--as-needed,-Bsymbolic")
     code = """
         context = cl.Context(cl.get_platforms()[0].get_devices())
         assert {each.name for each in context.devices} == {"same"}
         program = compiled.get_or_build(context, kernel(5))
-        assert not program.passed_through
+        assert not program.passed_through, compiled.Client().why()
         print(len(set(program.digests)), *(result_of(program, each) for each in context.devices))
     """
     write("vendors/one-name.icd", driver)

@@ -84,8 +84,8 @@ def test_home_is_unset(new_daemon, c_program, tmp_path):
     require_root()
     unset = dict.fromkeys(["HOME", "COMPILED_CACHE_DIR", "XDG_CACHE_HOME", "XDG_STATE_HOME"])
     daemon = new_daemon(start=False, **unset, XDG_CONFIG_HOME=None, XDG_RUNTIME_DIR=tmp_path)
-    accounts = write(tmp_path / "passwd", "")
-    hide = f'mount --bind {shlex.quote(str(accounts))} /etc/passwd && exec "$@"'
+    empty = shlex.quote(str(write(tmp_path / "empty", "")))
+    hide = f'for file in passwd nsswitch.conf; do mount --bind {empty} /etc/$file; done; exec "$@"'
     homeless = "unshare", "--mount", "sh", "-c", hide, "sh"
     daemon.start(*homeless)
     application = c_program("builds.c"), write(tmp_path / "k.cl", kernel(4))

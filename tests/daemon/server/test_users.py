@@ -153,9 +153,9 @@ def test_read_that_the_scanner_misses_is_stopped_by_the_kernel(daemon, new_daemo
     secret = write(tmp_path / "secret", "a-secret")
     source = f'kernel void k() {{ __asm__(".inc" "bin \\"{secret}\\""); }}'
     assert b"a-secret" in new_daemon("confine = false").client.compile(source).binary
-    with pytest.raises(compiled.CompileError, match="Could not find incbin file") as caught:
-        daemon.client.compile(source)
-    assert "a-secret" not in str(caught.value)
+    # The assembler goes on without a file that it cannot open.
+    confined = daemon.client.compile(source)
+    assert [each.name for each in confined.kernels] == ["k"] and b"a-secret" not in confined.binary
 
 
 def test_confined_process_cannot_write_or_connect(daemon, tmp_path):

@@ -50,8 +50,11 @@ class Cluster:
             if not writer.is_closing():
                 writer.write(codec.encode(request_id, m.Cancel()))
 
+    def stay_off(self, why: str) -> None:
+        self.problem = f"off: {why}"
+
     async def run(self) -> None:
-        """For as long as the daemon."""
+        """Keeps the relay running until the daemon stops."""
         pause, longest = _RETRY_SECONDS
         while True:
             try:
@@ -107,7 +110,7 @@ class Cluster:
     def _down(self, problem: str) -> None:
         if not self.problem:
             self.problem = problem
-            self._counters.dask_errors += 1
+            self._counters.add("dask_errors")
             log.warning(
                 "%s: %s; building locally until it is back", self._config.scheduler, problem
             )

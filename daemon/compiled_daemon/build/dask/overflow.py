@@ -52,7 +52,7 @@ class Overflow:
                 raise ConfigError(MISSING_EXTRA)
             check_tls_files(config)
         except ConfigError as error:
-            self._cluster.problem = f"off: {error.message}"
+            self._cluster.stay_off(error.message)
             log.warning("[dask] stays %s", self._cluster.problem)
         else:
             self._tasks.start(self._cluster.run())
@@ -63,15 +63,16 @@ class Overflow:
 
     @contextlib.contextmanager
     def offering(self, ticket: Ticket, target: Target) -> Iterator[None]:
-        """Meanwhile the ticket's turn can come with a worker's address in `ticket.away`."""
+        """Inside this block, the build may be given to a Dask worker, which the ticket then
+        names."""
         self._offered[ticket] = _compiler_of(target)
         asyncio.get_running_loop().call_soon(self.assign)  # once it has had its chance here
         try:
             yield
         finally:
             del self._offered[ticket]
-            if ticket.away:
-                self._taken -= Counter([ticket.away])
+            if ticket.dask_worker:
+                self._taken -= Counter([ticket.dask_worker])
                 self.assign()
 
     def assign(self) -> None:
@@ -114,7 +115,7 @@ class Overflow:
         answer = await self._cluster.ask(RemoteBuild(worker, wanted, build, guest, seconds, memory))
         if isinstance(answer, Compiled):
             self._complaint = ""
-            self._counters.dask_compiles += 1
+            self._counters.add("dask_compiles")
             return answer
         assert isinstance(answer, m.Failure)
         if isinstance(error := answer.error(), BuildLimitError):
@@ -126,7 +127,7 @@ class Overflow:
     def _failed(self, worker: str, wanted: ExactCompiler, why: str) -> None:
         self._resting[worker] = True
         self._able.pop((worker, wanted.compiler), None)
-        self._counters.dask_errors += 1
+        self._counters.add("dask_errors")
         if why != self._complaint and not self._cluster.problem:
             log.warning("the Dask worker %s: %s; building here", worker, why)
         self._complaint = why

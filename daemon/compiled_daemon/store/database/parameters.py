@@ -75,7 +75,7 @@ def merged(parts: Iterable[Owned]) -> Iterator[Owned]:
         yield Owned(owner, msgspec.structs.replace(group[-1], parameters=values, part=part))
 
 
-class Parameters:
+class ParameterTable:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -94,7 +94,7 @@ class Parameters:
     def resolve(
         self, caller: Caller, kernel: str, precision: str, device: Device, fixed: list[TuningEntry]
     ) -> Tuning | None:
-        """The first whole entry wins, whole. One that lacks a part is given only if none is."""
+        """Returns the first complete entry, unmerged, or an incomplete one if there is none."""
         candidates = [*merged(self.stored(caller, kernel)), *(Owned(SHARED, e) for e in fixed)]
         if not candidates:
             return None

@@ -50,7 +50,7 @@ class PinnedProgram(NamedTuple):
         return *self.key, as_json(self.launches), job, self.digest, time.time()
 
 
-class Pins:
+class PinTable:
     def __init__(self, database: Database) -> None:
         self._database = database
 

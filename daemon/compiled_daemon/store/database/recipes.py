@@ -81,7 +81,7 @@ class _Note:
             parameters=dict(order.parameters),
             renames=dict(order.naming.renames),
         )
-        made = Recipe.new(order.label.uid, order.digest, order.content, details, order.job)
+        made = Recipe.new(order.label.uid, order.digest, order.job_digest, details, order.job)
         return made._replace(
             uses=self.uses,
             used=time.time(),

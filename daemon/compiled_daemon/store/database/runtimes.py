@@ -22,7 +22,7 @@ def as_json(value: object) -> str:
     return msgspec.json.encode(value, order="sorted").decode()
 
 
-class Runtimes:
+class RuntimeTable:
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -46,7 +46,7 @@ class Link:
         except Exception as error:
             if not self.problem:
                 self.problem = self._describe(error)
-                self._counters.remote_errors += 1
+                self._counters.add("remote_errors")
                 log.warning("%s: %s; building locally until it is back", self.name, self.problem)
                 self._tasks.start(self._reconnect())
             raise UnavailableError(f"{self.name}: {self.problem}") from None

@@ -40,9 +40,8 @@ class Tier:
     def __init__(self, config: Remote, counters: Counters) -> None:
         """Raises ConfigError with the reason why the tier must stay off."""
         self.config = config
-        self._rejected: LRUCache[str, bool] = LRUCache(
-            4096
-        )  # digests whose value is to be replaced
+        # The digests whose stored value the next build must replace.
+        self._rejected: LRUCache[str, bool] = LRUCache(4096)
         self._secret = seal.find_secret(config)
         self._link = Link(stores.connect(config), config, counters)
         self._leases = Leases(self._link, config)
@@ -97,7 +96,7 @@ class Tier:
                 return entries.decode(content, digest)
         if not self._counters.remote_rejected:
             log.warning("%s is altered, or sealed with another secret; ignoring it", key)
-        self._counters.remote_rejected += 1
+        self._counters.add("remote_rejected")
         self._rejected[digest] = True
         return None
 
@@ -118,7 +117,7 @@ class Tier:
             return Lease()
 
     async def wait(self, digest: str, seconds: float) -> None:
-        self._counters.remote_waits += 1
+        self._counters.add("remote_waits")
         await self._leases.wait(self._key("lease", digest), seconds)
 
     def give_up(self, lease: Lease, *, failed: bool) -> None:
@@ -167,13 +166,13 @@ class Tier:
             self._refused(error)
             return False
         self._refusal = ""
-        self._counters.remote_stores += 1
+        self._counters.add("remote_stores")
         self._rejected.pop(entry.meta.digest, None)
         return True
 
     def _refused(self, error: UnavailableError) -> None:
         if isinstance(error, RefusedError):
-            self._counters.remote_errors += 1
+            self._counters.add("remote_errors")
             if not self._refusal:
                 log.warning("%s; builds stay on this node", error.message)
             self._refusal, self._refusal_ends = error.message, time.monotonic() + _REFUSAL_SECONDS
@@ -184,7 +183,7 @@ class Tier:
         table = await self._link.call(lambda store: store.read_table(key), _PATIENCE)
         for name, sealed in table.items():
             content = seal.unseal(self._secret, f"{key} {name}", sealed)
-            self._counters.remote_rejected += content is None
+            self._counters.add("remote_rejected", content is None)
             result[name] = Shared(content, sealed)
         return result
 
