@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 _PR_SET_PDEATHSIG, _SIGKILL = 1, 9
+_CODE = re.compile(rb"(?m)^(\w+)-(\w+) r.x[^/\n]*(/.*)")  # a line of /proc/self/maps
 _libc = ctypes.CDLL(None)
 _libc.dlopen.restype = ctypes.c_void_p
 
@@ -16,22 +18,48 @@ class _AddressInfo(ctypes.Structure):
     _fields_ = (("file", ctypes.c_char_p), *((name, ctypes.c_void_p) for name in "bsa"))
 
 
-def at(address: int) -> bytes:
-    """The library that holds `address`, by the path it was loaded from; empty if none does."""
+def name_at(address: int) -> bytes:
+    """Returns the name by which the library at `address` was loaded, or nothing if none is
+    there."""
     info = _AddressInfo()
-    if not _libc.dladdr(ctypes.c_void_p(address), ctypes.byref(info)) or not info.file:
-        return b""
-    file: bytes = info.file
-    return os.path.abspath(file)
+    return (
+        bytes(info.file or b"")
+        if _libc.dladdr(ctypes.c_void_p(address), ctypes.byref(info))
+        else b""
+    )
+
+
+def at(address: int) -> bytes:
+    """The same as an absolute path."""
+    name = name_at(address)
+    return name and os.path.abspath(name)
 
 
 def holding(symbol: str, library: bytes | None) -> bytes:
-    """The file that defines `symbol` for the loaded `library`: itself or one that it needs."""
+    """Returns the file that defines `symbol` for the loaded `library`: itself, or one it needs."""
+    return at(address_of(symbol, library))
+
+
+def address_of(symbol: str, library: bytes | None) -> int:
+    """Returns 0 if `library` is not loaded, or has no such symbol. This loads nothing."""
     try:
         handle = ctypes.CDLL(os.fsdecode(library), mode=os.RTLD_NOLOAD) if library else _libc
-        return at(ctypes.cast(handle[symbol], ctypes.c_void_p).value or 0)
+        return ctypes.cast(handle[symbol], ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
-        return b""
+        return 0
+
+
+def mapped_at(addresses: Iterable[int]) -> list[bytes]:
+    """Returns the files that are mapped at these addresses, by the kernel's names for them.
+
+    Those are absolute, and end with " (deleted)" if the file was replaced after it was loaded.
+    """
+    found = dict.fromkeys(filter(None, addresses), b"")
+    with open("/proc/self/maps", "rb") as maps:
+        for start, end, path in _CODE.findall(maps.read()):
+            inside = (each for each in found if int(start, 16) <= each < int(end, 16))
+            found.update(dict.fromkeys(inside, path))
+    return list(dict.fromkeys(filter(None, found.values())))
 
 
 def mapped(name: bytes) -> list[bytes]:

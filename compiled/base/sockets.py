@@ -21,6 +21,31 @@ class Peer(NamedTuple):
     gid: int
 
 
+class OwnSocket(socket.socket):
+    """A socket in a process whose application may close any descriptor, and use its number
+    again."""
+
+    _status = os.stat_result((0,) * 10)
+
+    def __init__(self) -> None:
+        super().__init__(socket.AF_UNIX)
+        self._status = os.fstat(self.fileno())
+
+    def is_ours(self) -> bool:
+        try:
+            return os.path.samestat(self._status, os.fstat(self.fileno()))
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if self.is_ours():
+            super().close()
+        else:
+            self.detach()
+
+    __del__ = close
+
+
 def peer(sock: socket.socket) -> Peer:
     raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return Peer(*_CREDENTIALS.unpack(raw))
@@ -42,8 +67,8 @@ def address(path: Path) -> Iterator[bytes]:
         os.close(folder)
 
 
-def connect(path: Path, timeout: float) -> socket.socket:
-    sock = socket.socket(socket.AF_UNIX)
+def connect(path: Path, timeout: float) -> OwnSocket:
+    sock = OwnSocket()
     try:
         # With Python's own timeout a full backlog would fail at once. This way connect waits.
         limit = struct.pack("ll", int(timeout), int(timeout % 1 * 1e6))

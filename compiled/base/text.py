@@ -19,3 +19,8 @@ def one_line(text: str) -> str:
 def encodable(text: str) -> str:
     # A file name that is not UTF-8 leaves surrogates, which msgpack strings cannot hold.
     return text.encode(errors="backslashreplace").decode()
+
+
+def last_line(text: str) -> str:
+    """That is where a program that dies says why."""
+    return text.strip().rpartition("\n")[2].strip()[:300]

@@ -26,7 +26,9 @@ class Seconds(float):
 
 def parse(kind: type, value: object) -> Size | Seconds:
     if kind is Size:
-        return Size(_quantity(value, _SIZES, '"5 GiB"'))
+        if (size := _quantity(value, _SIZES, '"5 GiB"')) >= 1 << 63:
+            raise ValueError(f"{str(value)[:40]!r} is larger than any disk")
+        return Size(size)
     if (seconds := _quantity(value, _DURATIONS, '"30 s"')) > 1e10:
         raise ValueError(f"{value!r} is longer than 300 years")
     return Seconds(seconds)

@@ -14,8 +14,9 @@ import click
 
 from compiled import compilers, config, layer
 from compiled.api.client import Client
-from compiled.base.text import one_line
+from compiled.base.text import last_line, one_line
 from compiled.cli.output import json_option, print_json
+from compiled.client import calls
 from compiled.errors import (
     CompiledError,
     DeniedError,
@@ -23,8 +24,28 @@ from compiled.errors import (
     UnavailableError,
     UnservableError,
 )
+from compiled.protocol import messages as m
 from compiled.protocol.records import Device, Record
 from compiled.version import __version__
+
+_DRIVER_CURE = "repair or update this driver; if it builds without compiled, try `confine = false`"
+_RESTART = "`compiled stop` makes way for a new daemon"
+# By an error's reason: the part that is at fault, and what to do.
+_CURES = {
+    "no-device": (
+        "driver",
+        "install an OpenCL driver, or check /etc/OpenCL/vendors and OCL_ICD_VENDORS",
+    ),
+    "environment": ("variable", "unset it to have builds cached; they work either way"),
+    "other-driver": ("compiler", "run a daemon where that file is: `compiled serve`"),
+    "disk-full": ("store", "free some space, or set COMPILED_CACHE_DIR to another disk"),
+    "disk-stalled": ("store", "set COMPILED_CACHE_DIR to a local disk"),
+    "worker-start": ("workers", f"repair the daemon's Python environment; {_RESTART}"),
+    "worker-stalled": ("workers", "see what stops them, such as a suspended job"),
+    "worker-starved": ("workers", "give the daemon more CPU time, or raise `build_time`"),
+    "worker-lost": ("workers", _RESTART),
+    "killed": ("workers", "free some memory, or lower `workers`"),
+}
 
 
 class Finding(Record, frozen=True):
@@ -53,13 +74,6 @@ def _layer() -> Finding:
     return Finding("layer", "ok", library)
 
 
-def _linker(needed: bool) -> Finding:
-    if path := shutil.which("ld"):
-        return Finding("ld", "ok", path)
-    cure = "PoCL needs it; install binutils and libc's development files"
-    return Finding("ld", "problem" if needed else "warning", "`ld` is not on the PATH", cure)
-
-
 def _daemon(client: Client) -> Iterator[Finding]:
     stats = client.stats()
     yield Finding("socket", "ok", f"{client.endpoint.path}, served by process {stats['pid']}")
@@ -78,9 +92,27 @@ def _daemon(client: Client) -> Iterator[Finding]:
             yield Finding(name, "ok", status)
         else:
             yield Finding(name, "problem", status, f"check [{name}] in the config, and its server")
+    for limit in stats.get("tighter_limits", ()):
+        detail = f"the daemon runs under a tighter `{limit}` than this shell"
+        yield Finding("workers", "warning", detail, _RESTART)
+    if stats["confined"] and stats.get("landlock") == "1":
+        detail = "this kernel's Landlock cannot confine PoCL, so other users build by themselves"
+        yield Finding("workers", "warning", detail, "Linux 5.19 or later")
     if not stats["confined"]:
         cure = "before other users share this daemon: a kernel with Landlock, and `confine = true`"
         yield Finding("workers", "warning", "workers are not confined", cure)
+
+
+def _failure(error: CompiledError, subject: str = "") -> Finding:
+    """Names the part that is at fault, which as a rule is not the driver."""
+    check, cure = _CURES.get(error.reason, ("driver", _DRIVER_CURE))
+    detail, _, own_cure = error.message.partition("; ")
+    if error.log.strip():
+        detail += f": {last_line(error.log)}"
+    status: Literal["warning", "problem"] = (
+        "warning" if error.reason == "environment" else "problem"
+    )
+    return Finding(check, status, subject + detail, own_cure or cure)
 
 
 def _trial(client: Client, device: Device) -> Finding:
@@ -89,29 +121,39 @@ def _trial(client: Client, device: Device) -> Finding:
     try:
         digest = client.compile(source, backend=device.backend, device=device.id).digest
     except CompiledError as error:
-        cure = "repair or update this driver; if it builds without compiled, try `confine = false`"
-        return Finding("driver", "problem", f"{what} cannot build: {error}", cure)
+        return _failure(error, f"{what}: ")
     with contextlib.suppress(DeniedError):
         client.remove(digest)
     return Finding("driver", "ok", what)
 
 
+def _compilers(client: Client) -> Iterator[Finding]:
+    try:
+        found = client.run(calls.ask(m.GetDevices(environment=calls.environment()), m.Devices))
+    except (RequestError, UnservableError) as error:
+        yield _failure(error)
+        return
+    for name, problem in found.problems.items():
+        yield _failure(UnservableError(problem), f"{name}: ")
+    yield from (_trial(client, each) for each in {d.kind: d for d in found.devices}.values())
+    if any(compilers.get(each.backend).needs_linker(each) for each in found.devices):
+        if path := shutil.which("ld"):
+            yield Finding("ld", "ok", path)
+        else:
+            cure = "PoCL needs it; install binutils and libc's development files"
+            yield Finding("ld", "problem", "`ld` is not on the PATH", cure)
+
+
 def _findings() -> Iterator[Finding]:
     yield _config()
-    devices: list[Device] = []
     with Client(fallback=False) as client:
         try:
-            try:
-                devices = client.devices()
-            except (RequestError, UnservableError) as error:
-                cure = "install an OpenCL driver, or check /etc/OpenCL/vendors and OCL_ICD_VENDORS"
-                yield Finding("driver", "problem", error.message, cure)
-            yield from (_trial(client, each) for each in {d.kind: d for d in devices}.values())
+            yield from _compilers(client)
             yield from _daemon(client)
         except UnavailableError as error:
-            cure = "check COMPILED_SOCKET, or run `compiled serve` to see why it does not start"
-            yield Finding("socket", "problem", error.message, cure)
-    yield _linker(needed=any(compilers.get(each.backend).needs_linker(each) for each in devices))
+            detail, _, cure = error.message.partition("; ")
+            usual = "check COMPILED_SOCKET, or run `compiled serve` to see why it does not start"
+            yield Finding("socket", "problem", detail, cure if error.reason == "version" else usual)
     yield _layer()
 
 

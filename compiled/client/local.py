@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from compiled import compilers, config
+from compiled.base import environ, python
 from compiled.compilers import selectors
 from compiled.compilers.job import Job
 from compiled.compilers.rtc import SOURCE_NAME
@@ -22,6 +23,11 @@ from compiled.errors import CompiledError, CompileError, CompilerCrashError, Req
 from compiled.protocol import files
 from compiled.protocol import messages as m
 from compiled.protocol.records import DeviceRef
+
+_CHILD = (
+    "from compiled.base import python; python.extend_import_path(); "
+    f"import {__name__} as local; local.answer_parent()"
+)
 
 
 def resolve(request: m.Build) -> m.Build:
@@ -70,7 +76,11 @@ def build(request: m.Build) -> m.Built:
     compiler = compilers.get(request.backend)
     renames = compiler.by_architecture and request.name
     try:
-        built = (_here if compiler.shares_process else _in_a_child)(request)
+        built = (
+            _here(request)
+            if compiler.shares_process or not python.interpreter()
+            else _in_a_child(request)
+        )
     except CompileError as error:
         if renames:
             raise error.with_log(error.log.encode().replace(SOURCE_NAME, request.name)) from None
@@ -80,8 +90,14 @@ def build(request: m.Build) -> m.Built:
 
 
 def _in_a_child(request: m.Build) -> m.Built:
-    command = [sys.executable, "-P", "-m", __name__]
-    child = subprocess.run(command, input=msgspec.msgpack.encode(request), capture_output=True)
+    compiler = compilers.get(request.backend)
+    given = environ.Selection((b"",)).now()
+    if library := compiler.callers_library(request.environment):
+        given = compiler.loading([library.path], given)
+    variables = dict(os.fsdecode(item).partition("=")[::2] for item in given) | python.variables()
+    command = [str(python.interpreter()), "-P", "-c", _CHILD]
+    encoded = msgspec.msgpack.encode(request)
+    child = subprocess.run(command, input=encoded, capture_output=True, env=variables)
     if child.returncode:
         log = child.stderr[-4096:].decode(errors="replace")
         raise CompilerCrashError(f"the compiler crashed (status {child.returncode})", log=log)
@@ -91,7 +107,7 @@ def _in_a_child(request: m.Build) -> m.Built:
     return reply
 
 
-def _child() -> None:
+def answer_parent() -> None:
     with open(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # for what the compiler prints
         try:
@@ -138,7 +154,3 @@ def _here(request: m.Build) -> m.Built:
         lowered=product.lowered,
         backend=compiler.name,
     )
-
-
-if __name__ == "__main__":
-    _child()

@@ -11,7 +11,9 @@ import re
 import tempfile
 from collections.abc import Iterable, Sequence
 
-_PLAIN = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)+", re.ASCII)
+# A kernel's name is part of a path, and may be any identifier.
+_NAME = r"[\w$\x80-\U0010ffff][\w$.\x80-\U0010ffff-]*"
+_PLAIN = re.compile(rf"{_NAME}(?:/{_NAME})+")
 
 
 def is_plain(path: str) -> bool:
@@ -20,14 +22,18 @@ def is_plain(path: str) -> bool:
 
 def folder(rules: Sequence[str]) -> str:
     """Each rule is VARIABLE=ending, and the first whose variable is set holds."""
+    from compiled.base import environ
+
     for name, _, ending in (rule.partition("=") for rule in rules):
-        if value := os.environ.get(name):
+        if value := environ.get(name):
             return value + ending
     return ""
 
 
 def missing(root: str, paths: Iterable[str]) -> tuple[str, ...]:
-    return tuple(p for p in paths if root and not os.access(f"{root}/{p}", os.F_OK))
+    return tuple(
+        p for p in paths if root and not os.access(os.fsencode(root) + b"/" + p.encode(), os.F_OK)
+    )
 
 
 def store(root: str, files: Iterable[tuple[str, bytes]]) -> None:
@@ -35,7 +41,7 @@ def store(root: str, files: Iterable[tuple[str, bytes]]) -> None:
     for path, content in files:
         if not (content and is_plain(path)):
             continue
-        target, partial = f"{root}/{path}", ""
+        target, partial = os.fsencode(root) + b"/" + path.encode(), b""
         try:
             os.makedirs(root, mode=0o700, exist_ok=True)
             os.makedirs(os.path.dirname(target), exist_ok=True)

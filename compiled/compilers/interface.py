@@ -6,14 +6,15 @@ load one. Workers call them, and so does a client that has to build by itself.
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from compiled.compilers.job import Job
-from compiled.errors import RequestError
-from compiled.protocol.records import Device, KernelInfo, Record
+from compiled.errors import RequestError, UnservableError
+from compiled.protocol.records import Device, KernelInfo, LoadedFile, Record
 
 Environment = tuple[bytes, ...]  # sorted NAME=value items
 
@@ -86,9 +87,26 @@ class Backend(ABC):
         a file. Both are `relevant` ones, and `own` is the daemon's."""
         return own
 
-    def loading(self, library: bytes, environment: Environment) -> Environment:
-        """`environment`, changed so that it loads the driver `library`."""
-        return environment
+    def loading(self, files: Sequence[bytes], environment: Environment) -> Environment:
+        """Returns `environment`, changed so that a worker loads these files as its compiler."""
+        return (*environment, self.libraries_variable + b"=" + b":".join(files))
+
+    @property
+    def libraries_variable(self) -> bytes:
+        """The variable in which the daemon tells a worker which files to load."""
+        return b"COMPILED_%s_LIBRARIES" % self.name.upper().encode()
+
+    def caller_variables(self) -> Environment:
+        """Returns what a client adds to its variables to say which compiler it would use."""
+        return ()
+
+    def callers_library(self, environment: Environment) -> LoadedFile | None:
+        """Returns the compiler that `caller_variables` named, if it named one."""
+        return None
+
+    def is_own_library(self, path: bytes) -> bool:
+        """Whether a file of this name is this back end's compiler."""
+        return False
 
     def watched(self, environment: Environment) -> list[bytes]:
         """Paths, besides each device's files, whose change can mean another driver."""
@@ -121,6 +139,28 @@ class Backend(ABC):
 
     def check_source(self, source: bytes) -> None:  # noqa: B027 (Most accept any.)
         """Raises UnservableError for input that is no source text."""
+
+    def check_options(self, device: Device, given: bytes) -> None:  # noqa: B027
+        """Raises UnservableError if this driver would not read `given` as `parse` does."""
+
+    def binary_for(self, device: Device, environment: Environment, binary: bytes) -> bytes:
+        """Returns a stored binary in the form in which a caller with these variables may load
+        it."""
+        return binary
+
+    def log_for(
+        self, device: Device, log: bytes, job: Job, given: bytes | Sequence[bytes]
+    ) -> bytes:
+        """Returns a stored log, with the options as this caller gave them."""
+        return log
+
+    def has_full_export(self, device: Device) -> bool:
+        """Whether `export` makes a difference to a compile."""
+        return False
+
+    def moves_files(self, device: Device) -> bool:
+        """Whether the compiler renames files from one folder to another."""
+        return False
 
     def needs_linker(self, device: Device) -> bool:
         """Whether the compiler runs `ld`."""
@@ -181,3 +221,8 @@ class Backend(ABC):
     ) -> bool:
         """Whether the driver loads all these binaries, and answers every query about them alike."""
         return False
+
+
+def in_the_caller(variable: bytes, why: str) -> UnservableError:
+    """Returns the error that leaves a build to its caller, because of one of its variables."""
+    return UnservableError(f"{os.fsdecode(variable)} {why}", reason="environment")

@@ -8,16 +8,18 @@ from __future__ import annotations
 import functools
 import os
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 import msgspec
 
-from compiled.compilers.interface import Backend, Environment, Options
+from compiled.compilers.interface import Backend, Environment, Options, in_the_caller
 from compiled.compilers.options import HIDDEN_OPTION, split
+from compiled.compilers.scan import Scan, scan
 from compiled.errors import CompileError, RequestError, unknown
-from compiled.protocol.records import PRECISIONS, Device
+from compiled.protocol.records import PRECISIONS, Device, LoadedFile
 
 SOURCE_NAME = b"<source>"
 _JOINED = {
@@ -38,6 +40,8 @@ class RuntimeCompiler(Backend):
     debug: ClassVar[tuple[bytes, ...]]
     loading_variables: ClassVar[tuple[bytes, ...]]
     selecting_variables: ClassVar[tuple[bytes, ...]]
+    side_effect_variables: ClassVar[tuple[bytes, ...]]
+    library_name: ClassVar[bytes]  # a pattern
 
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
         words = iter(split(given))
@@ -65,16 +69,48 @@ class RuntimeCompiler(Backend):
         return Options(tuple(flags), tuple(folders), tuple(unsupported), debug, arch)
 
     def relevant(self, environment: Environment) -> Environment:
-        return _matching(environment, self.variables)
+        return _matching(environment, (*self.variables, self.libraries_variable))
 
     def steering(self, device: Device, environment: Environment) -> Environment:
-        neutral = self.loading_variables + self.selecting_variables
-        return tuple(item for item in environment if not item.startswith(neutral))
+        neutral = self.loading_variables + self.selecting_variables + (self.libraries_variable,)
+        result = tuple(item for item in environment if not item.startswith(neutral))
+        for name, _, value in (item.partition(b"=") for item in result):
+            if name.startswith(self.side_effect_variables) and value not in (b"", b"0"):
+                raise in_the_caller(name, "makes the compiler write or load files")
+            if name.endswith((b"OPTIONS_APPEND", b"APPEND_FLAGS")):
+                extra = self.parse(value.split())
+                if extra.folders or extra.unsupported or scan(value) != Scan():
+                    raise in_the_caller(name, "holds options that can reach outside the snapshot")
+        return result
 
     def admitted(self, theirs: Environment, own: Environment) -> Environment:
         chosen = _matching(theirs, self.selecting_variables)
         shared = (item for item in own if item in theirs or item.startswith(self.loading_variables))
         return tuple(sorted({*chosen, *shared}))
+
+    @abstractmethod
+    def find_library(self) -> LoadedFile | None:
+        """Returns the library that this process has loaded, or would load."""
+
+    def caller_variables(self) -> Environment:
+        if (file := self.find_library()) is None:
+            return ()
+        numbers = b"%d:%d:%d:" % (file.size, file.modified, file.inode)
+        return (self._caller_prefix + numbers + file.path,)
+
+    def callers_library(self, environment: Environment) -> LoadedFile | None:
+        pattern = self._caller_prefix + rb"(-?\d{1,20}):(\d{1,20}):(\d{1,20}):(/.*)"
+        for item in environment:
+            if item.startswith(self._caller_prefix) and (match := re.fullmatch(pattern, item)):
+                return LoadedFile(match[4], int(match[1]), int(match[2]), int(match[3]))
+        return None
+
+    @functools.cached_property
+    def _caller_prefix(self) -> bytes:
+        return b"COMPILED_%s_CALLER=" % self.name.upper().encode()
+
+    def is_own_library(self, path: bytes) -> bool:
+        return bool(re.fullmatch(self.library_name, os.path.basename(path)))
 
     def source_name(self, device: Device) -> bytes:
         return SOURCE_NAME
@@ -120,6 +156,21 @@ class RuntimeCompiler(Backend):
             log=log.decode(errors="replace"),
             reason="options" if options else "source",
         )
+
+
+_loaded: dict[str, LoadedFile] = {}
+
+
+def loaded_library(symbol: str, names: Iterable[str]) -> LoadedFile | None:
+    """Returns the first of these libraries that this process has loaded, as it was when first
+    seen."""
+    from compiled.base import libraries
+
+    for name in () if symbol in _loaded else names:
+        if address := libraries.address_of(symbol, name.encode()):
+            _loaded[symbol] = LoadedFile.at(libraries.mapped_at([address])[0])
+            break
+    return _loaded.get(symbol)
 
 
 @functools.lru_cache(maxsize=256)

@@ -52,6 +52,7 @@ class Limits(Table, frozen=True):
     connections: Count = 4096
     request_memory: Size = Size(1 << 30)
     stall_time: Seconds = Seconds(60)
+    worker_stall: Seconds = Seconds(3)
 
 
 class Metrics(Table, frozen=True):
@@ -121,6 +122,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         return Config()
     try:
         raw = tomllib.loads(file.read_bytes().decode("utf-8-sig"))
+        _check_values(raw, "")
         _check_keys(raw, Document, "")
         document = msgspec.convert(raw, Document, dec_hook=units.parse)
         return _resolve(document, file)
@@ -129,12 +131,28 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError, CompiledError) as error:
+    except RecursionError:
+        raise ConfigError(f"{file}: a value is nested too deeply") from None
+    except (ValueError, msgspec.ValidationError, CompiledError) as error:
         raise ConfigError(f"{file}: {str(error).replace('`$.', '`')}") from None
 
 
 def catalogue() -> tuple[Routine, ...]:
     return load(settings.shipped("configs") / "catalogue.toml").routines
+
+
+def _check_values(value: object, where: str) -> None:
+    """TOML can hold what neither a path nor a message can."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _check_values(item, f"{where}.{key}" if where else key)
+    elif isinstance(value, list):
+        for item in value:
+            _check_values(item, where)
+    elif isinstance(value, int) and abs(value) >= 1 << 63:
+        raise ConfigError(f"`{where}` does not fit in 64 bits")
+    elif isinstance(value, str) and "\0" in value:
+        raise ConfigError(f"`{where}` holds a NUL character")
 
 
 def _check_keys(value: object, kind: Any, where: str) -> None:

@@ -49,8 +49,6 @@ T = TypeVar("T", Remote, Dask)
 def resolved(table: T, folder: Path) -> T:
     """Checked, and with its files' paths relative to `folder`."""
     values = msgspec.structs.asdict(table)
-    if any("\0" in value for value in values.values() if isinstance(value, str)):
-        raise ConfigError("a value under [remote] or [dask] holds a NUL character")
     if min(table.timeout, values.get("lease", 1)) <= 0:
         raise ConfigError("a `timeout` or `lease` must be longer than 0")
     with_files = bool(table.ca_file or table.cert_file or table.key_file)

@@ -6,10 +6,9 @@
 from __future__ import annotations
 
 import os
-import sys
 import zlib
 
-from compiled.base import settings
+from compiled.base import python, settings
 
 _NAME = "libcompiled-layer.so"
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
@@ -67,8 +66,12 @@ def variables() -> dict[str, str]:
     result = {
         "OPENCL_LAYERS": ":".join([path, *others("OPENCL_LAYERS", ":")]),
         "LD_PRELOAD": ":".join([*others("LD_PRELOAD", " "), path]),
-        "COMPILED_PYTHON": sys.executable,
     }
+    if interpreter := python.interpreter():
+        # The application's own PYTHONPATH may be for another Python.
+        child = python.variables()
+        folders = filter(None, (child["PYTHONPATH"], child["COMPILED_IMPORT_PATH"]))
+        result |= {"COMPILED_PYTHON": interpreter, "COMPILED_PYTHONPATH": ":".join(folders)}
     # The layer takes these as they stand, and the application may change its folder.
     for name in "COMPILED_SOCKET", "COMPILED_CACHE_DIR", "COMPILED_CONFIG":
         if chosen := settings.path_in(name):

@@ -12,6 +12,7 @@ from compiled.client import calls
 from compiled.client.base import BaseClient
 from compiled.client.calls import Ask, Steps
 from compiled.client.calls.artifacts import check_fallback, checked_source, send_builds
+from compiled.compilers.opencl import options
 from compiled.compilers.options import extend
 from compiled.errors import RequestError
 from compiled.opencl import program as programs
@@ -19,6 +20,12 @@ from compiled.opencl.driver_files import fill_driver_cache
 from compiled.opencl.inputs import Arguments, Inputs
 from compiled.opencl.program import BuiltProgram
 from compiled.protocol import messages as m
+
+_OUT_OF_MEMORY = (
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+)
 
 
 class Holder(Protocol):
@@ -36,7 +43,7 @@ def obtain(
 ) -> Steps[dict[object, BuiltProgram]]:
     """For each key, the program that `cache` holds if it is still right, and else a new one."""
 
-    environment = calls.environment()
+    environment = calls.environment("opencl")
     implied = programs.implied_options(cache.context)
     result: dict[object, BuiltProgram] = {}
     pending: list[tuple[object, BuiltProgram | None, Inputs, list[m.Build]]] = []
@@ -80,7 +87,7 @@ def _requests(cache: Holder, inputs: Inputs, held: BuiltProgram | None) -> list[
     return [
         m.Build(
             source=source,
-            options=extend(arguments.options, implied),
+            options=extend(options.separated(arguments.options), implied),
             device=calls.device_choice(device),
             headers=dict(arguments.headers),
             context=cache.name,
@@ -117,9 +124,12 @@ def _program(
             return held
         yield from fill_driver_cache(client, built)
         load = functools.partial(programs.load, cache.context, devices, inputs, built)
-        if program := (yield from calls.work(load)):
-            return program
-        reason = "refused"
-        yield Ask([m.Report(reason, each.digest) for each in built], may_start=False)
+        try:
+            return (yield from calls.work(load))
+        except cl.Error as error:
+            # A lack of memory says nothing of the binary, which other processes may load well.
+            reason = "out-of-memory" if error.code in _OUT_OF_MEMORY else "refused"
+        reports = [m.Report(reason, each.digest if reason == "refused" else "") for each in built]
+        yield Ask(reports, may_start=False)
     build = functools.partial(programs.build, cache.context, devices, inputs, request, reason)
     return (yield from calls.work(build))

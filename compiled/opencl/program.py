@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import msgspec
 import pyopencl as cl
 from pyopencl._cl import _Program
 
@@ -14,7 +15,7 @@ from compiled.compilers.scan import scan
 from compiled.errors import CompiledError
 from compiled.opencl.inputs import Inputs
 from compiled.protocol import messages as m
-from compiled.protocol.records import KernelInfo, Launch
+from compiled.protocol.records import ArgumentInfo, KernelInfo, Launch
 
 
 class BuiltProgram(cl.Program):
@@ -105,7 +106,7 @@ class BuiltProgram(cl.Program):
     def _restored(self, kernel: cl.Kernel) -> cl.Kernel:
         known = self._kernels.get(kernel.function_name, {})
         if not any(
-            info.attributes or not driver.preferred_multiple(kernel, device)
+            info.attributes or info.arguments or not driver.preferred_multiple(kernel, device)
             for device, info in known.items()
         ):
             return kernel
@@ -113,7 +114,7 @@ class BuiltProgram(cl.Program):
 
 
 class _Kernel(cl.Kernel):
-    """From a binary, PoCL forgets a kernel's attributes, and PoCL 7 its preferred multiple."""
+    """Answers what a driver forgets of a kernel from a binary, such as its attributes."""
 
     attributes = ""
     known: Mapping[cl.Device, KernelInfo]
@@ -125,6 +126,15 @@ class _Kernel(cl.Kernel):
 
     def get_info(self, param: cl.kernel_info) -> object:
         return self.attributes if param == cl.kernel_info.ATTRIBUTES else super().get_info(param)
+
+    def get_arg_info(self, arg_index: int, param: Any) -> Any:
+        arguments = next(iter(self.known.values())).arguments
+        field = (
+            param - cl.kernel_arg_info.ADDRESS_QUALIFIER
+        )  # The queries are in the fields' order.
+        if 0 <= arg_index < len(arguments) and 0 <= field < len(ArgumentInfo.__struct_fields__):
+            return msgspec.structs.astuple(arguments[arg_index])[field]
+        return super().get_arg_info(arg_index, param)
 
     def get_work_group_info(self, param: Any, device: cl.Device) -> Any:
         query = cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE
@@ -143,12 +153,9 @@ def implied_options(context: cl.Context) -> tuple[bytes, ...]:
 
 def load(
     context: cl.Context, devices: Sequence[cl.Device], inputs: Inputs, built: Sequence[m.Built]
-) -> BuiltProgram | None:
-    """None if the driver refuses a binary."""
-    try:
-        inner = driver.load(context, devices, [each.binary for each in built], built[0].flags)
-    except cl.Error:
-        return None
+) -> BuiltProgram:
+    """Raises pyopencl.Error if the driver does not load a binary."""
+    inner = driver.load(context, devices, [each.binary for each in built], built[0].flags)
     program = BuiltProgram(inner, inputs, built[0].origin)
     program._take_replies(dict(zip(devices, built, strict=True)))
     return program
@@ -166,7 +173,7 @@ def build(
     if source.startswith(SPIRV):
         inner = cl._cl._create_program_with_il(context, source)
     else:
-        inner = _Program(context, source)
+        inner = driver.from_source(context, source)
     with local.header_folders(request.headers) as folders:
         driver.build(inner, devices, options.join(parsed.flags, folders + parsed.folders))
     program = BuiltProgram(inner, inputs, "compiled")

@@ -27,6 +27,7 @@ from compiled.protocol.records import (
 )
 
 PROTOCOL_VERSION = 1
+FIRST_VERSION = 1  # Every daemon accepts this one, so that any client can stop it.
 HEARTBEAT_SECONDS = 0.5
 
 
@@ -293,6 +294,7 @@ class Stats(Reply, frozen=True):
 class Devices(Reply, frozen=True):
     devices: tuple[Device, ...]
     architectures: tuple[Device, ...] = ()  # only from a worker
+    problems: dict[str, str] = {}  # by back end, why its devices cannot be listed
 
 
 class Parameters(Reply, frozen=True):

@@ -1,7 +1,11 @@
 """The values that messages carry."""
 
 # No postponed annotations here: msgspec would spend milliseconds of each start evaluating them.
+import os
+
 import msgspec
+
+from compiled.errors import RequestError
 
 # The precisions that a routine can be built in, with the numbers that CLBlast gives them.
 PRECISIONS = {
@@ -37,10 +41,28 @@ class Device(Record, frozen=True):
     traits: tuple[str, ...]  # capabilities that the compiler sees
     board: str = ""  # where `name` is only the chip's
     features: tuple[str, ...] = ()  # that the architecture's name can turn on or off
+    watched: tuple[bytes, ...] = ()  # more paths that the compiler reads, which are not hashed
     # The daemon fills in the rest.
     id: str = ""  # such as "opencl:0"
     driver: str = ""  # digest of the compiler build
     kind: str = ""  # equal for devices that can share binaries
+
+
+class LoadedFile(Record, frozen=True):
+    """A library that a caller has loaded, or would load. A size of -1 says that it is gone."""
+
+    path: bytes
+    size: int = -1
+    modified: int = 0  # in whole seconds, which is what packages and copies keep
+    inode: int = 0
+
+    @classmethod
+    def at(cls, path: bytes) -> "LoadedFile":
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return cls(path)
+        return cls(path, status.st_size, max(0, status.st_mtime_ns // 10**9), status.st_ino)
 
 
 class DeviceRef(Record, frozen=True):
@@ -53,6 +75,17 @@ class DeviceRef(Record, frozen=True):
     index: int
     library: bytes
     library_size: int
+    compiler: tuple[LoadedFile, ...] = ()  # the driver, then the compiler libraries that it links
+
+
+class ArgumentInfo(Record, frozen=True):
+    """The answers of clGetKernelArgInfo for one argument."""
+
+    address_qualifier: int
+    access_qualifier: int
+    type_name: str
+    type_qualifier: int
+    name: str
 
 
 class KernelInfo(Record, frozen=True):
@@ -61,6 +94,7 @@ class KernelInfo(Record, frozen=True):
     name: str
     attributes: str = ""
     preferred_multiple: int = 0  # of the work-group size
+    arguments: tuple[ArgumentInfo, ...] = ()  # only for a driver that may lose them
 
 
 class File(Record, frozen=True):
@@ -99,6 +133,12 @@ class Query(Record, frozen=True):
     routine: str | None = None
     precision: str | None = None
     context: str | None = None
+
+    def check_for_removal(self) -> None:
+        """An empty value, as from an unset shell variable, must not remove everything."""
+        for name in "cache", "digest", "device":
+            if isinstance(value := getattr(self, name), str) and not value.strip():
+                raise RequestError(f"the {name} to clear is empty; leave it out to clear them all")
 
 
 class CacheEntry(Record, frozen=True):

@@ -92,7 +92,7 @@ def tune(
         bench.precision,
         calls.device_choice(bench.device),
         tuned=True,
-        environment=calls.environment(),
+        environment=calls.environment("opencl"),
     )
     in_force = (yield from calls.ask(request, m.Parameters)).tuning
     return TuneResult(
@@ -116,7 +116,7 @@ def _request(bench: Bench, parameters: dict[str, int]) -> m.Build:
         routine=bench.routine.name,
         precision=routines.precision_name(bench.precision),
         parameters=parameters,
-        environment=calls.environment(),
+        environment=calls.environment("opencl"),
     )
 
 

@@ -11,6 +11,7 @@ from compiled import config as configs
 from compiled.base.text import printable
 from compiled.errors import CompiledError
 from compiled_daemon.base import logs
+from compiled_daemon.server import inheritance
 from compiled_daemon.server.lifecycle import StartOptions, serve
 
 
@@ -20,8 +21,12 @@ def main() -> int:
     parser.add_argument("--workers", type=int)
     parser.add_argument("--on-demand", action="store_true", help="detach, and exit when idle")
     given = parser.parse_args()
-    if given.on_demand and os.fork():
-        os._exit(0)
+    inheritance.reset_signals()
+    inheritance.allow_many_files()
+    if given.on_demand:
+        inheritance.reset_limits()
+        if os.fork():
+            os._exit(0)
     logs.set_up()
     os.environ["COMPILED_DISABLE"] = "1"  # the layer may be loaded here and in the workers too
     try:

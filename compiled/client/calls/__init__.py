@@ -6,12 +6,14 @@ carries the steps out by blocking, and `AsyncClient` by awaiting.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from compiled import compilers
-from compiled.base import settings
+from compiled.base import environ
 from compiled.client.artifact import GivenDevice
 from compiled.client.transport.session import OnProgress
 from compiled.errors import ProtocolError
@@ -20,7 +22,16 @@ from compiled.protocol.records import DeviceRef
 
 T = TypeVar("T")
 R = TypeVar("R", bound=m.Reply)
-_last_environment: tuple[object, tuple[bytes, ...]] = None, ()
+_PATHS = (
+    b"LD_LIBRARY_PATH=",
+    b"OCL_ICD_VENDORS=",
+    b"OCL_ICD_FILENAMES=",
+    b"OPENCL_VENDOR_PATH=",
+    b"CUDA_HOME=",
+    b"CUDA_PATH=",
+    b"ROCM_PATH=",
+    b"HIP_PATH=",
+)
 
 
 class Ask(NamedTuple):
@@ -60,13 +71,41 @@ def work(function: Callable[[], T]) -> Steps[T]:
     return result
 
 
-def environment() -> tuple[bytes, ...]:
-    global _last_environment
-    now = getattr(os.environb, "_data", os.environb)  # comparing the plain dict is far quicker
-    seen, chosen = _last_environment
-    if now != seen:
-        seen, chosen = _last_environment = dict(now), settings.variables(compilers.all_variables())
-    return chosen
+def environment(backend: str | None = None) -> tuple[bytes, ...]:
+    """Returns the variables that compilers read, and those that name this process's compilers.
+
+    Only the compiler of `backend` is looked for, if that is given.
+    """
+    items = _compiler_variables().now()
+    if any(item.startswith(_PATHS) for item in items):
+        items = tuple(map(_with_absolute_paths, items))
+    for name in [backend] if backend else compilers.names():
+        items += compilers.get(name).caller_variables()
+    return items
+
+
+@functools.cache
+def _compiler_variables() -> environ.Selection:
+    return environ.Selection(compilers.all_variables())
+
+
+def _with_absolute_paths(item: bytes) -> bytes:
+    """A worker has another working folder."""
+    name, _, value = item.partition(b"=")
+    if not (value and item.startswith(_PATHS)):
+        return item
+    paths = value.split(b":")
+    # In the other variables, a name that is no file here is for the loader to look up.
+    is_search_path = name == b"LD_LIBRARY_PATH"
+    with contextlib.suppress(FileNotFoundError):  # The working folder has been removed.
+        paths = [
+            os.path.abspath(each)
+            if not each.startswith((b"/", b"$"))
+            and (is_search_path or (each and os.path.exists(each)))
+            else each
+            for each in paths
+        ]
+    return name + b"=" + b":".join(paths)
 
 
 def device_choice(device: GivenDevice) -> DeviceRef | str | None:

@@ -128,7 +128,7 @@ def compile_one(
         best=best,
         name_expressions=name_expressions,
     )
-    request = build_request(spec, calls.environment())
+    request = build_request(spec, calls.environment(spec.backend))
     (reply,) = yield from send_builds([request])
     return (yield from _artifact(client, request, reply))
 

@@ -64,6 +64,7 @@ def clear(
 ) -> Steps[int]:
     """Remove the entries that match, all of them by default, and return their number."""
     filters.setdefault("cache", cache)
+    query(filters).check_for_removal()
     request = m.Remove(query(filters), environment=calls.environment())
     return (yield from calls.ask(request, m.Done)).count
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import msgspec
 from compiled.client import calls
 from compiled.client.base import BaseClient
 from compiled.client.calls import Steps
+from compiled.client.transport.blocking import ConnectionPool
 from compiled.client.transport.session import OnProgress
 from compiled.errors import ConfigError
 from compiled.protocol import messages as m
@@ -30,7 +32,13 @@ def devices(client: BaseClient, selector: str = "all") -> Steps[list[Device]]:
 
 def stop(client: BaseClient) -> Steps[None]:
     """Have the daemon finish what clients wait for, and exit. Returns when it has let go."""
-    yield from calls.ask(m.Stop(), m.Done, may_start=False)
+    (reply,) = yield calls.Ask([m.Stop()], may_start=False)
+    if isinstance(reply, m.Failure) and reply.reason == "version":
+        with contextlib.closing(ConnectionPool(client.endpoint, m.FIRST_VERSION)) as pool:
+            (reply,) = yield from calls.work(lambda: pool.ask([m.Stop()], False, None))
+        if isinstance(reply, m.Failure) and reply.reason == "no-daemon":
+            return  # It has made way for a newer one by itself.
+    calls.expect(reply, m.Done)
 
 
 def prewarm_recorded(

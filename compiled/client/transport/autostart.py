@@ -10,15 +10,31 @@ import sys
 import time
 from pathlib import Path
 
-from compiled.base import settings, sockets
+from compiled.base import python, settings, sockets
 from compiled.errors import UnavailableError
 
 _START_SECONDS = 30
+# How the names of the variables that a daemon keeps begin. The interpreter may need its libraries.
+_PASSED_ON = ("COMPILED_", "XDG_", "LD_LIBRARY_PATH", "DASK_", "SSL_CERT_", "USER", "LOGNAME", "TZ")
 
 
 def daemon_command(*arguments: str) -> list[str]:
+    if not (interpreter := python.interpreter()):
+        raise UnavailableError(
+            "this application has no Python to start a daemon with; run `compiled serve`",
+            reason="no-daemon",
+        )
     # -P: a module in the caller's working folder must not shadow one of the daemon's.
-    return [sys.executable, "-P", "-m", "compiled_daemon", *arguments]
+    return [interpreter, "-P", "-m", "compiled_daemon", *arguments]
+
+
+def daemon_environment(path: Path) -> dict[str, str]:
+    """The daemon serves other processes too, so it gets only what it needs to run."""
+    result = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+    # A worker runs `ld`, which some systems have only in a folder of the user's.
+    folders = (each for each in os.environ.get("PATH", "").split(":") if each.startswith("/"))
+    result["PATH"] = ":".join([python.SYSTEM_PATH, *folders])
+    return result | python.variables() | {"COMPILED_SOCKET": str(path)}
 
 
 def make_socket_folder(path: Path) -> None:
@@ -34,6 +50,7 @@ def open_beside(path: Path, suffix: str, flags: int = 0) -> int:
 
 def start(path: Path, config: Path | None) -> None:
     """Returns when a daemon listens at `path`."""
+    daemon_command()  # This raises if there is no interpreter.
     make_socket_folder(path)
     deadline = time.monotonic() + _START_SECONDS
     turn = open_beside(path, ".start")
@@ -65,7 +82,7 @@ def _spawn(path: Path, config: Path | None) -> None:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=os.environ | {"COMPILED_SOCKET": str(path)},
+            env=daemon_environment(path),
             start_new_session=True,
         ) as child:
             assert child.stdout
@@ -80,5 +97,6 @@ def _spawn(path: Path, config: Path | None) -> None:
         os.close(log)
 
 
-if __name__ == "__main__":  # for the C layer
+if __name__ == "__main__":  # The C layer runs this.
+    python.extend_import_path()
     start(Path(sys.argv[1]), None)

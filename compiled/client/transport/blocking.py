@@ -10,6 +10,7 @@ import socket
 import weakref
 from collections.abc import Sequence
 
+from compiled.base.sockets import OwnSocket
 from compiled.client.transport.endpoint import SILENCE_SECONDS, Endpoint
 from compiled.client.transport.session import Call, OnProgress, Session
 from compiled.errors import CompiledError, UnavailableError
@@ -29,8 +30,8 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 class _Connection:
-    def __init__(self, sock: socket.socket) -> None:
-        self.session = Session()
+    def __init__(self, sock: OwnSocket, version: int) -> None:
+        self.session = Session(version)
         self._socket = sock
         # Used again and again, since fresh memory costs more in page faults than a hit takes.
         self._inbox = memoryview(mmap.mmap(-1, _RECEIVE, mmap.MAP_PRIVATE))
@@ -39,6 +40,9 @@ class _Connection:
         self._poller.register(sock, self._events)
         self.close = weakref.finalize(self, sock.close)
         _connections.add(self)
+
+    def is_usable(self) -> bool:
+        return self.close.alive and self._socket.is_ours()
 
     def run(self) -> None:
         """Exchange bytes until every call has its reply."""
@@ -69,7 +73,8 @@ class _Connection:
 
 
 class ConnectionPool:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, version: int = m.PROTOCOL_VERSION) -> None:
+        self._version = version
         self._endpoint = endpoint
         self._idle: list[_Connection] = []  # pop and append are atomic, so a fork holds no lock
 
@@ -112,9 +117,9 @@ class ConnectionPool:
         if fresh:
             self.close()
         while connection := self._pop():
-            if connection.close.alive:
+            if connection.is_usable():
                 return connection
-        return _Connection(self._endpoint.connect(may_start))
+        return _Connection(self._endpoint.connect(may_start), self._version)
 
     def _pop(self) -> _Connection | None:
         try:

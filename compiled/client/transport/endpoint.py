@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import time
 from pathlib import Path
 
@@ -33,7 +32,7 @@ class Endpoint:
     def silent(self) -> UnavailableError:
         return self.back_off(f"the daemon at {self.path} does not answer")
 
-    def connect(self, may_start: bool) -> socket.socket:
+    def connect(self, may_start: bool) -> sockets.OwnSocket:
         """A non-blocking socket. Raises UnavailableError."""
         if self._trouble and time.monotonic() < self._trouble[0]:
             raise UnavailableError(self._trouble[1])
@@ -75,4 +74,6 @@ class Endpoint:
         try:
             autostart.start(path, self._config)
         except UnavailableError as error:
+            if error.reason == "no-daemon":
+                raise
             raise self.back_off(error.message) from None

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from compiled.errors import ProtocolError
+from compiled.errors import ProtocolError, RequestError
 from compiled.protocol import codec, files
 from compiled.protocol import messages as m
 
@@ -24,8 +24,8 @@ class Call(NamedTuple):
 class Session:
     """Put what arrives into `receive`, and send what gathers in `outgoing`."""
 
-    def __init__(self) -> None:
-        self.outgoing = codec.encode(0, m.Hello(m.PROTOCOL_VERSION))
+    def __init__(self, version: int = m.PROTOCOL_VERSION) -> None:
+        self.outgoing = codec.encode(0, m.Hello(version))
         self._decoder = codec.Decoder(m.TO_CLIENT)
         self._ids = itertools.count(1)
         self._open: dict[int, Call] = {}
@@ -85,5 +85,11 @@ class Session:
     def _fill_window(self) -> None:
         while self._waiting and len(self._open) < _WINDOW:
             request_id, call = self._waiting.popleft()
-            self.outgoing += codec.encode(request_id, call.request)
-            self._open[request_id] = call
+            try:
+                self.outgoing += codec.encode(request_id, call.request)
+            except UnicodeEncodeError as error:
+                call.on_reply(m.Failure.of(RequestError(f"{error.object!r} is not valid UTF-8")))
+            except OverflowError:
+                call.on_reply(m.Failure.of(RequestError("a number does not fit in 64 bits")))
+            else:
+                self._open[request_id] = call

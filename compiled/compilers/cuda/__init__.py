@@ -1,23 +1,27 @@
-"""The CUDA back end: NVRTC, through cuda-bindings."""
+"""The CUDA back end: NVRTC 12 or 13."""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from compiled.compilers import rtc
+from compiled.compilers.cuda import installation
 from compiled.compilers.interface import Options, Product
 from compiled.compilers.job import Job
+from compiled.compilers.nvvm import NVVM_VARIABLES
 from compiled.compilers.scan import BOM, scan
-from compiled.errors import UnservableError
-from compiled.protocol.records import Device, KernelInfo
+from compiled.errors import CompileError, UnservableError
+from compiled.protocol.records import Device, KernelInfo, LoadedFile
+
+if TYPE_CHECKING:
+    from compiled.compilers.cuda.nvrtc import Library
 
 _ARCHITECTURE = r"(sm|compute|lto)_(native|\d+)([af]?)"
 _WORDS = (
@@ -63,11 +67,23 @@ class Cuda(rtc.RuntimeCompiler):
     debug = (b"-G", b"--device-debug", b"-lineinfo", b"--generate-line-info")
     loading_variables = (b"LD_LIBRARY_PATH", b"CUDA_HOME", b"CUDA_PATH")
     selecting_variables = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
-    variables = (*loading_variables, *selecting_variables, b"NVRTC_", b"__NVRTC_")
+    side_effect_variables = (b"DUMP_KNOBS_TO_FILE", b"EDG_")
+    variables = (
+        *loading_variables,
+        *selecting_variables,
+        *side_effect_variables,
+        b"NVRTC",
+        b"__NVRTC_",
+        *NVVM_VARIABLES,
+    )
+    library_name = rb"libnvrtc[\w.-]*\.so[\d.]*"
 
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
         options = super().parse(given)  # NVRTC also takes -I=folder
         return options._replace(folders=tuple(each.removeprefix(b"=") for each in options.folders))
+
+    def find_library(self) -> LoadedFile | None:
+        return rtc.loaded_library("nvrtcVersion", installation.NAMES) or installation.library()
 
     def has_hardware(self) -> bool:
         return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
@@ -96,152 +112,112 @@ class Cuda(rtc.RuntimeCompiler):
     def architectures(self) -> list[Device]:
         from compiled.base import libraries
 
-        nvrtc = _nvrtc()
-        _, major, minor = nvrtc.nvrtcVersion()
-        _, numbers = nvrtc.nvrtcGetSupportedArchs()
-        _, program = nvrtc.nvrtcCreateProgram(b"", b"", 0, [], [])
-        nvrtc.nvrtcCompileProgram(program, 0, [])  # this loads the built-in functions
-        nvrtc.nvrtcDestroyProgram(program)
-        folders = () if _has_bundled_headers() else _installed_headers()
+        library = self._library()
+        with library.program(b"") as program:
+            program.compile([])  # This loads the built-in functions.
+        folders = () if library.has_bundled_headers() else installation.headers(library.path)
         files = [*libraries.mapped(rb"libnvrtc")[::-1], *map(os.fsencode, folders)]
         headers = rtc.tree_digest(folders)
-        return [self.describe(f"sm_{n}", f"{major}.{minor}", files, headers) for n in numbers]
+        watched = tuple(map(os.fsencode, installation.runtime_parts(folders)))
+        described = (
+            self.describe(f"sm_{n}", library.version, files, headers)
+            for n in library.architectures()
+        )
+        return [msgspec.structs.replace(each, watched=watched) for each in described]
 
     def devices(self) -> list[Device]:
-        if not self.has_hardware():
-            return []
-        from cuda.bindings import driver
+        from compiled.compilers.cuda import gpus
 
-        try:
-            if driver.cuInit(0)[0]:
-                return []
-        except RuntimeError:  # no libcuda
-            return []
-        model, kinds, found = self.architectures()[0], driver.CUdevice_attribute, []
-        for index in range(driver.cuDeviceGetCount()[1]):
-            _, handle = driver.cuDeviceGet(index)
-            major, minor, *place = (
-                driver.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{n}"), handle)[1]
-                for n in (
-                    *("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR"),
-                    *("PCI_DOMAIN_ID", "PCI_BUS_ID", "PCI_DEVICE_ID"),
-                )
-            )
-            gpu = msgspec.structs.replace(
-                model,
-                name=driver.cuDeviceGetName(256, handle)[1].partition(b"\0")[0].decode(),
-                architecture=f"sm_{major}{minor}",
+        return [
+            msgspec.structs.replace(
+                self.architectures()[0],
+                name=gpu.name,
+                architecture=gpu.architecture,
                 index=index,
-                slot="pci-" + "-".join(map(str, place)),
+                slot=gpu.slot,
             )
-            found.append(gpu)
-        return found
+            for index, gpu in enumerate(gpus.present() if self.has_hardware() else ())
+        ]
 
     def compile(
         self, job: Job, device: Device, *, export: bool = True, may_load: bool = True
     ) -> Product:
-        nvrtc = _nvrtc()
         form, _, number = device.architecture.partition("_")
-        lto = form == "lto" or not {b"-dlto", b"--dlink-time-opt"}.isdisjoint(job.flags)
         options = [f"-arch={'sm' if form == 'sm' else 'compute'}_{number}".encode()]
         options += (b"-I" + folder for folder in job.folders)
         needs_toolkit = not (job.without_toolkit or scan(job.source).self_contained)
-        toolkit = _toolkit(self.scratch) if needs_toolkit else ()
+        toolkit = self._toolkit() if needs_toolkit else ()
         options += (b"-I" + os.fsencode(folder) for folder in toolkit)
         if form == "lto" and b"-dlto" not in job.flags:
             options.append(b"-dlto")
         options += job.flags
-        source = job.source.removeprefix(BOM)
-        _, program = nvrtc.nvrtcCreateProgram(source, rtc.SOURCE_NAME, 0, [], [])
-        try:
-            for expression in job.names:
-                nvrtc.nvrtcAddNameExpression(program, expression)
-            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-            log = _output(program, "ProgramLog").rstrip(b"\0")
+        with self._library().program(job.source.removeprefix(BOM), job.names) as program:
+            status = program.compile(options)
+            log = program.output("ProgramLog").rstrip(b"\0")
             for folder in toolkit:
                 log = log.replace(os.fsencode(folder), b"<toolkit>")
-            if self.scratch and re.search(rb"(?m)^<toolkit>.*open source file", log):
-                raise UnservableError(
-                    "the toolkit needs a header of the caller's", reason="system-header"
-                )
-            if status.name.endswith(("COMPILATION", "INVALID_OPTION", "EXPRESSION_NOT_VALID")):
-                raise self.rejected(log, options=status.name.endswith("OPTION"))
-            if status:
-                text = f"NVRTC failed with {status.name}: {log.decode(errors='replace')}"
-                raise UnservableError(text, reason="driver-error")
-            ptx = _output(program, "PTX")
-            kind = "LTOIR" if lto else "PTX" if form == "compute" else "CUBIN"
-            optix = not {b"-optix-ir", b"--optix-ir"}.isdisjoint(job.flags)
-            if not (binary := _output(program, "OptiXIR" if optix else kind)):
+            self._check(status, log)
+            if not (binary := program.output(_output_kind(form, options))):
                 raise self.rejected(log + b"\nthese options leave no binary", options=True)
-            lowered = {
-                each.decode(): nvrtc.nvrtcGetLoweredName(program, each)[1].decode()
-                for each in job.names
-            }
-        finally:
-            nvrtc.nvrtcDestroyProgram(program)
-        kernels = re.findall(rb"(?m)^(?:\.\w+ )*\.entry ([\w$]+)", ptx)
+            lowered = {each.decode(): program.lowered_name(each) for each in job.names}
+            kernels = re.findall(rb"(?m)^(?:\.\w+ )*\.entry ([\w$]+)", program.output("PTX"))
         return Product(binary, log, tuple(KernelInfo(k.decode()) for k in kernels), lowered)
 
+    def _check(self, status: str, log: bytes) -> None:
+        if lacking := re.search(rb'(?m)^<toolkit>.*open source file "(.*)"', log):
+            name = lacking[1].decode(errors="replace")
+            if name.startswith(("crt/", "nv/", "cuda/")):
+                text = f"the CUDA toolkit's {name} is not installed; {installation.CURE}"
+                raise CompileError(text, log=log.decode(errors="replace"), reason="source")
+            if self.scratch:
+                text = f"the toolkit needs the caller's header {name}"
+                raise UnservableError(text, reason="system-header")
+        if status.endswith(("COMPILATION", "INVALID_OPTION", "EXPRESSION_NOT_VALID")):
+            raise self.rejected(log, options=status.endswith("OPTION"))
+        if status:
+            text = f"NVRTC failed with {status}: {log.decode(errors='replace')}"
+            raise UnservableError(text, reason="driver-error")
 
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
+    @functools.cache  # noqa: B019
+    def _library(self) -> Library:
+        from compiled.compilers.cuda.nvrtc import Library
 
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
-        what = "cuda-bindings" if isinstance(error, ImportError) else "libnvrtc"
-        raise UnservableError(
-            f"CUDA builds need {what}, which cannot be loaded; "
-            "install it with: pip install 'compiled-daemon[cuda]'",
-            reason="no-compiler",
-        ) from None
-    return nvrtc
+        found = self.find_library()
+        if not (path := os.environb.get(self.libraries_variable) or (found and found.path)):
+            text = f"CUDA builds need NVRTC 12 or 13, which was not found; {installation.CURE}"
+            raise UnservableError(text, reason="no-compiler")
+        return Library(path)
 
-
-def _output(program: Any, what: str) -> bytes:
-    _, size = getattr(_nvrtc(), f"nvrtcGet{what}Size")(program)
-    data = bytearray(size)
-    if size:
-        getattr(_nvrtc(), f"nvrtcGet{what}")(program, data)
-    return bytes(data)
-
-
-def _has_bundled_headers() -> bool:
-    """Newer versions of NVRTC carry the toolkit's headers in their own files."""
-    try:
-        status, info, _ = _nvrtc().nvrtcGetBundledHeadersInfo()
-    except (AttributeError, RuntimeError):
-        return False
-    return not status and bool(info.available)
+    @functools.cache  # noqa: B019
+    def _toolkit(self) -> tuple[Path, ...]:
+        """Returns the folders of the toolkit's headers."""
+        library = self._library()
+        folder = (self.scratch or _own_scratch()) / "toolkit"
+        if library.has_bundled_headers():
+            library.install_headers(folder)
+            return folder, folder / "cccl"
+        installed = installation.headers(library.path)
+        for part in installation.runtime_parts(installed):
+            folder.mkdir(exist_ok=True)
+            (folder / part.name).symlink_to(part)
+        return (*installed, folder) if folder.exists() else installed
 
 
-def _installed_headers() -> tuple[Path, ...]:
-    from cuda import pathfinder
+def _output_kind(form: str, options: Sequence[bytes]) -> str:
+    if not {b"-optix-ir", b"--optix-ir"}.isdisjoint(options):
+        return "OptiXIR"
+    if not {b"-dlto", b"--dlink-time-opt"}.isdisjoint(options):
+        return "LTOIR"
+    return "PTX" if form == "compute" else "CUBIN"
 
-    found = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
-    return tuple(dict.fromkeys(Path(each).resolve() for each in found if each))
 
-
-@functools.cache
-def _own_scratch() -> tempfile.TemporaryDirectory[str]:
+def _own_scratch() -> Path:
     import atexit
+    import tempfile
 
     folder = tempfile.TemporaryDirectory(prefix="compiled-")
     atexit.register(folder.cleanup)
-    return folder
-
-
-@functools.cache
-def _toolkit(scratch: Path | None) -> tuple[Path, ...]:
-    """The folders of the toolkit's headers."""
-    if not _has_bundled_headers():
-        return _installed_headers()
-    folder = (scratch or Path(_own_scratch().name)) / "toolkit"
-    status, why = _nvrtc().nvrtcInstallBundledHeaders(os.fsencode(folder), 0)
-    if status:
-        raise UnservableError(f"cannot unpack NVRTC's headers: {why}", reason="worker-error")
-    return folder, folder / "cccl"
+    return Path(folder.name)
 
 
 BACKEND = Cuda()

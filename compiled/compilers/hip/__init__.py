@@ -16,9 +16,9 @@ from compiled.compilers import rtc
 from compiled.compilers.interface import Environment, Product
 from compiled.compilers.job import Job
 from compiled.compilers.options import extend
-from compiled.compilers.scan import BOM, Scan, scan
+from compiled.compilers.scan import BOM
 from compiled.errors import RequestError, UnservableError
-from compiled.protocol.records import Device, KernelInfo
+from compiled.protocol.records import Device, KernelInfo, LoadedFile
 
 # From ROCm 5.3 on, HIP RTC is a library of its own.
 _LIBRARIES = [f"lib{name}.so{v}" for name in ("hiprtc", "amdhip64") for v in ("", ".7", ".6", ".5")]
@@ -48,17 +48,22 @@ class Hip(rtc.RuntimeCompiler):
         rb"|gpu-approx-transcendentals|hip-fp32-correctly-rounded-divide-sqrt)"
     )
     debug = (b"-g",)
-    loading_variables = (b"LD_LIBRARY_PATH", b"ROCM_PATH", b"HIP_PATH")
+    loading_variables = (b"LD_LIBRARY_PATH", b"ROCM_PATH", b"HIP_PATH", b"LLVM_PATH")
+    side_effect_variables = (b"AMD_COMGR_SAVE_", b"LLD_REPRODUCE")
+    library_name = rb"lib(hiprtc|amdhip64)\.so[\d.]*"
     selecting_variables = (b"HIP_VISIBLE_DEVICES", b"ROCR_VISIBLE_DEVICES", b"HSA_OVERRIDE_GFX")
     variables = (
         *loading_variables,
         *selecting_variables,
         *(b"HIPRTC_", b"AMD_COMGR_", b"HIP_DEVICE_LIB_PATH", *_SEARCH_PATHS),
+        *(b"GPU_ENABLE_WGP_MODE", b"GPU_ENABLE_WAVE32_MODE", b"LLVM_OVERRIDE_PRODUCER", b"LLD_"),
     )
 
     def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
         """The caller reads these folders for the snapshot, and workers never hear of them."""
-        paths = filter(None, map(os.environb.get, _SEARCH_PATHS))
+        from compiled.base import environ
+
+        paths = filter(None, (os.fsencode(environ.get(name.decode())) for name in _SEARCH_PATHS))
         return extend(given, tuple(b"-I" + (f or b".") for path in paths for f in path.split(b":")))
 
     def relevant(self, environment: Environment) -> Environment:
@@ -66,15 +71,9 @@ class Hip(rtc.RuntimeCompiler):
             each for each in super().relevant(environment) if not each.startswith(_SEARCH_PATHS)
         )
 
-    def steering(self, device: Device, environment: Environment) -> Environment:
-        result = super().steering(device, environment)
-        for name, _, value in (item.partition(b"=") for item in result):
-            if name.endswith(b"OPTIONS_APPEND"):
-                extra = self.parse(value.split())
-                if extra.folders or extra.unsupported or scan(value) != Scan():
-                    text = f"{os.fsdecode(name)} holds options that can reach outside the snapshot"
-                    raise UnservableError(text, reason="environment")
-        return result
+    def find_library(self) -> LoadedFile | None:
+        # If none is loaded, the caller's variables lead a worker to the one that it would load.
+        return rtc.loaded_library("hiprtcCompileProgram", _LIBRARIES)
 
     def has_hardware(self) -> bool:
         return os.path.exists("/dev/kfd")
@@ -221,6 +220,13 @@ def _load(symbol: str) -> Any:
 
 @functools.cache
 def _library() -> Any:
+    from ctypes import CDLL
+
+    loaded = BACKEND.find_library()
+    if named := os.environb.get(BACKEND.libraries_variable) or (loaded and loaded.path):
+        with contextlib.suppress(OSError):
+            return CDLL(os.fsdecode(named))
+        raise _missing(os.fsdecode(named))
     return _load("hiprtcCompileProgram")
 
 

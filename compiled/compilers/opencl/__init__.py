@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from compiled.compilers.interface import Backend, Environment, Options, Product
 from compiled.compilers.job import Job
 from compiled.compilers.opencl import environment as variables
-from compiled.compilers.opencl import nvidia, options, pocl
+from compiled.compilers.opencl import intel, nvidia, options, pocl
 from compiled.compilers.options import extend
 from compiled.errors import UnservableError
 from compiled.protocol.records import Device
 
+_PLAIN_OPTIONS = re.compile(rb"(?:(?!-I *[=-])[\w =./,+-])*")  # All drivers read these alike.
 SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # how it begins, in either byte order
 
 
@@ -31,31 +31,38 @@ class OpenCL(Backend):
         return options.parse(given if isinstance(given, bytes) else tuple(given))
 
     def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
-        return extend(given, _pyopencl_headers())
+        folder = variables.pyopencl_folder()
+        return extend(options.separated(given), (b"-I", folder + b"/cl") if folder else ())
 
     def relevant(self, environment: Environment) -> Environment:
         return variables.relevant(environment)
 
     def steering(self, device: Device, environment: Environment) -> Environment:
-        return variables.steering(device.platform, environment)
+        return variables.steering(_family(device), device.type == "cpu", environment)
 
     def source_name(self, device: Device) -> bytes:
         names = {pocl.PLATFORM: pocl.SOURCE_NAME, nvidia.PLATFORM: b"<kernel>"}
-        return names.get(device.platform, b"input.cl")
+        return names.get(_family(device), b"input.cl")
 
     def admitted(self, theirs: Environment, own: Environment) -> Environment:
         return variables.admitted(theirs, own)
 
-    def loading(self, library: bytes, environment: Environment) -> Environment:
-        others = (item for item in environment if not item.startswith(b"OCL_ICD_"))
-        return (*others, b"OCL_ICD_VENDORS=" + library)
+    def loading(self, files: Sequence[bytes], environment: Environment) -> Environment:
+        driver, *linked = files
+        others = tuple(item for item in environment if not item.startswith(b"OCL_ICD_"))
+        others += (b"OCL_ICD_VENDORS=" + driver,)
+        return super().loading(linked, others) if linked else others
+
+    def caller_variables(self) -> Environment:
+        return (variables.PYOPENCL + variables.bundled_drivers(),)
 
     def watched(self, environment: Environment) -> list[bytes]:
         return super().watched(environment) + variables.icd_files(environment)
 
     def driver_cache(self, device: Device, environment: Environment) -> tuple[str, ...]:
-        if device.platform == pocl.PLATFORM and pocl.CACHE_OFF.isdisjoint(environment):
-            return pocl.CACHE
+        if pocl.runs(device):
+            switches = b"POCL_KERNEL_CACHE", b"POCL_WORK_GROUP_SPECIALIZATION"
+            return () if any(pocl.is_off(each, environment) for each in switches) else pocl.CACHE
         if device.platform == nvidia.PLATFORM and nvidia.CACHE_OFF + b"1" not in environment:
             return nvidia.CACHE
         return ()
@@ -65,7 +72,34 @@ class OpenCL(Backend):
             raise UnservableError("SPIR-V is left to the driver", reason="spir-v")
 
     def needs_linker(self, device: Device) -> bool:
-        return device.platform == pocl.PLATFORM
+        return pocl.runs(device)
+
+    def has_full_export(self, device: Device) -> bool:
+        return pocl.runs(device)
+
+    def moves_files(self, device: Device) -> bool:
+        return pocl.runs(device)
+
+    def check_options(self, device: Device, given: bytes) -> None:
+        if _PLAIN_OPTIONS.fullmatch(given):
+            return
+        version = pocl.major_version(device.platform_version)
+        spaces_only = version > 0 or device.platform == "Oclgrind" or "Intel" in device.platform
+        options.check_raw(given, spaces_only=spaces_only, strips_quotes=not 0 < version < 4)
+
+    def binary_for(self, device: Device, environment: Environment, binary: bytes) -> bytes:
+        if pocl.is_off(b"POCL_KERNEL_CACHE", environment) and pocl.runs(device):
+            return pocl.with_private_folder(binary)
+        return binary
+
+    def log_for(
+        self, device: Device, log: bytes, job: Job, given: bytes | Sequence[bytes]
+    ) -> bytes:
+        if log and "Intel" in device.platform:
+            return intel.with_options(
+                log, job.flags, given if isinstance(given, bytes) else b" ".join(given)
+            )
+        return log
 
     def launched_kernel(self, path: str) -> str | None:
         match = pocl.LAUNCH.fullmatch(path)
@@ -88,6 +122,16 @@ class OpenCL(Backend):
             (scratch / "vendors" / "driver.icd").write_bytes(library)
             os.environ["OCL_ICD_VENDORS"] = str(scratch / "vendors")
             os.environ.pop("OCL_ICD_FILENAMES", None)
+        import ctypes
+
+        from compiled.compilers.opencl import driver  # noqa: F401 (A worker fails here, or starts.)
+
+        # Importing PyOpenCL has pointed its loader at the drivers in its own folder.
+        if (home := os.environb.get(variables.PYOPENCL[:-1])) is not None:
+            os.environb[b"PYOPENCL_HOME"] = home or bytes(scratch)
+        # Once these are loaded, they are what the driver links, wherever it would have looked.
+        for path in filter(None, os.environb.get(self.libraries_variable, b"").split(b":")):
+            ctypes.CDLL(os.fsdecode(path))
 
     def devices(self) -> list[Device]:
         from compiled.compilers.opencl import identity
@@ -128,12 +172,9 @@ class OpenCL(Backend):
         return loaded.same_kernels(device, binaries, flags, files)
 
 
-@functools.cache
-def _pyopencl_headers() -> tuple[bytes, ...]:
-    spec = importlib.util.find_spec("pyopencl")
-    if spec is None or spec.origin is None:
-        return ()
-    return b"-I", os.fsencode(Path(spec.origin).with_name("cl"))
+def _family(device: Device) -> str:
+    """Returns the name that the device's platform has, unless a user has changed it."""
+    return pocl.PLATFORM if pocl.runs(device) else device.platform
 
 
 BACKEND = OpenCL()

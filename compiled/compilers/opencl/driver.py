@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import pyopencl as cl
 from pyopencl._cl import _Program  # pyopencl.Program would add options and a disk cache of its own
@@ -14,10 +15,35 @@ from compiled.compilers.interface import Product
 from compiled.compilers.job import Job
 from compiled.compilers.opencl import identity, nvidia, options, pocl
 from compiled.errors import CompileError, UnservableError
-from compiled.protocol.records import Device, KernelInfo
+from compiled.protocol.records import ArgumentInfo, Device, KernelInfo
 
 _REJECTED = (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.INVALID_BUILD_OPTIONS)
+_CREATE_WITH_SOURCE = 26  # its place in a driver's table of functions
 _contexts: dict[object, cl.Context] = {}
+
+
+def from_source(context: cl.Context, source: bytes) -> _Program:
+    try:
+        return _Program(context, source or b"\n")
+    except TypeError:  # Up to 2026.1, PyOpenCL takes only text.
+        pass
+    try:
+        return _Program(context, source.decode() or "\n")
+    except UnicodeDecodeError:
+        return _through_the_driver(context, source)
+
+
+def _through_the_driver(context: cl.Context, source: bytes) -> _Program:
+    """Makes a program of a source that is not UTF-8, by the context's own table of functions."""
+    table = ctypes.cast(context.int_ptr, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)))[0]
+    pointer = ctypes.c_void_p
+    create = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_uint, pointer, pointer, pointer)(
+        table[_CREATE_WITH_SOURCE]
+    )
+    text, size = ctypes.c_char_p(source), ctypes.c_size_t(len(source))
+    if not (handle := create(context.int_ptr, 1, ctypes.byref(text), ctypes.byref(size), None)):
+        raise UnservableError("the driver takes no program with this source", reason="driver-error")
+    return _Program.from_int_ptr(handle, retain=False)
 
 
 def read_log(program: _Program, device: cl.Device) -> bytes:
@@ -65,16 +91,18 @@ def context_for(wanted: Device) -> cl.Context:
 def compile_job(
     job: Job, wanted: Device, worker_folder: Path | None, *, full_export: bool, may_load: bool
 ) -> Product:
-    scratch = worker_folder if wanted.platform == pocl.PLATFORM else None
+    scratch = worker_folder if pocl.runs(wanted) else None
     try:
         context = context_for(wanted)
         (device,) = context.devices
-        program = _Program(context, job.source or b"\n")
+        program = from_source(context, job.source)
         build(program, [device], options.join(job.flags, job.folders))
         log = read_log(program, device)
-        kernels = _kernels(program, device)
+        kernels = _kernels(program, device, with_arguments=not _keeps_arguments(wanted))
         export = functools.partial(_export, program)
         binary = None
+        if scratch and not may_load and _has_variables(program, device):
+            raise UnservableError("this program's export would load its code", reason="export")
         if scratch and not full_export and kernels and wanted.type == "cpu":
             binary = pocl.lean_export(scratch, [kernel.name for kernel in kernels], export)
         if binary is None and scratch and kernels and not may_load:
@@ -98,13 +126,44 @@ def compile_job(
             nvidia.empty_cache(worker_folder)
 
 
-def _kernels(program: _Program, device: cl.Device) -> tuple[KernelInfo, ...]:
+def _kernels(program: _Program, device: cl.Device, with_arguments: bool) -> tuple[KernelInfo, ...]:
     if not program.get_info(cl.program_info.NUM_KERNELS):
         return ()
     return tuple(
-        KernelInfo(each.function_name, _attributes(each), preferred_multiple(each, device))
+        KernelInfo(
+            each.function_name,
+            _attributes(each),
+            preferred_multiple(each, device),
+            _arguments(each) if with_arguments else (),
+        )
         for each in program.all_kernels()
     )
+
+
+def _keeps_arguments(device: Device) -> bool:
+    """Whether a program from a binary is known to describe its arguments. Intel's does not."""
+    return pocl.runs(device) or device.platform in (nvidia.PLATFORM, "Oclgrind")
+
+
+def _arguments(kernel: cl.Kernel) -> tuple[ArgumentInfo, ...]:
+    queries = [getattr(cl.kernel_arg_info, name.upper()) for name in ArgumentInfo.__struct_fields__]
+    ask: Any = kernel.get_arg_info
+    try:
+        return tuple(
+            ArgumentInfo(*(ask(n, query) for query in queries)) for n in range(kernel.num_args)
+        )
+    except cl.Error:  # A source build has none either.
+        return ()
+
+
+def _has_variables(program: _Program, device: cl.Device) -> bool:
+    """To export a program with program-scope variables, PoCL loads the code that sets them up."""
+    try:
+        return bool(
+            program.get_build_info(device, cl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE)
+        )
+    except cl.Error:
+        return False
 
 
 def _attributes(kernel: cl.Kernel) -> str:

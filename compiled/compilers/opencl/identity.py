@@ -10,9 +10,9 @@ from typing import Any
 import pyopencl as cl
 
 from compiled.base import libraries
-from compiled.compilers.opencl import pocl
+from compiled.compilers.opencl import intel, pocl
 from compiled.errors import UnservableError
-from compiled.protocol.records import Device, DeviceRef
+from compiled.protocol.records import Device, DeviceRef, LoadedFile
 
 # Drivers link these; a compiler can be upgraded while the driver's own file and version stay.
 _COMPILER_SYMBOLS = ("LLVMContextCreate", "_ZN5clang19getClangFullVersionB5cxx11Ev")
@@ -43,10 +43,10 @@ def _ask(device: cl.Device, name: str) -> Any:
         return None
 
 
-def driver_library(platform: cl.Platform) -> bytes:
+def _function_of(platform: cl.Platform) -> int:
     # Every object of an installable driver begins with a pointer to its table of functions.
     table = ctypes.cast(platform.int_ptr, ctypes.POINTER(ctypes.POINTER(ctypes.c_size_t)))[0]
-    return libraries.at(table[1])
+    return int(table[1])
 
 
 def reference(device: cl.Device) -> DeviceRef:
@@ -60,10 +60,12 @@ def reference(device: cl.Device) -> DeviceRef:
 
 
 def _reference(device: cl.Device, index: int) -> DeviceRef:
-    library = driver_library(device.platform)
-    size = os.path.getsize(library) if os.path.exists(library) else -1
+    function = _function_of(device.platform)
+    name = libraries.name_at(function)
+    linked = (libraries.address_of(symbol, name) for symbol in _COMPILER_SYMBOLS)
+    files = tuple(map(LoadedFile.at, libraries.mapped_at([function, *linked])))
     versions = device.version, device.driver_version, device.platform.version
-    return DeviceRef(device.name, *versions, index, library, size)
+    return DeviceRef(device.name, *versions, index, libraries.at(function), files[0].size, files)
 
 
 # Remembered, so that it keeps describing the driver that is loaded if the file is replaced.
@@ -98,11 +100,12 @@ def handle(wanted: Device) -> cl.Device:
 
 def _describe(device: cl.Device, index: int, twins_before: int) -> Device:
     platform, extensions = device.platform, device.extensions.split()
-    library = driver_library(platform)
+    library = libraries.at(_function_of(platform))
     files = [library, *(libraries.holding(symbol, library) for symbol in _COMPILER_SYMBOLS)]
     for word, name in _COMPILER_FILES.items():
         if word in platform.name:
             files += libraries.mapped(name)
+    files += intel.settings_files(library)
     architecture, slot = "", str(twins_before)
     if "cl_nv_device_attribute_query" in extensions:
         architecture = (
@@ -122,7 +125,7 @@ def _describe(device: cl.Device, index: int, twins_before: int) -> Device:
         precisions += ["double", "complex-double"]
     types = ("gpu", "cpu", "accelerator")
     traits = [f"{name}={_ask(device, name)}" for name in _TRAITS]
-    if platform.name != pocl.PLATFORM:  # PoCL derives it from the host's caches
+    if not pocl.major_version(platform.version):  # PoCL derives it from the host's caches
         traits.append(f"local_mem_size={device.local_mem_size}")
     return Device(
         backend="opencl",

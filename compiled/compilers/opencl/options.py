@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Iterator, Sequence
 
 from compiled.compilers.interface import Options
 from compiled.compilers.options import HIDDEN_OPTION
+from compiled.errors import UnservableError
 
 _WORD = re.compile(rb'(?:"[^"]*"|\S)+')
 _NEXT_OPTION = re.compile(rb"\s+(?=-[A-Za-z-])")
+_ODD_FOLDER = re.compile(rb"^[=-]|['\\]")
 # Options that are known to touch no file. Any other goes to the caller's own driver.
 _SUPPORTED = re.compile(
     rb"-[DU].*|-I|-(?:cl|nv)-[\w.=+,-]+|-w|-W[\w=+-]+|-g\d?|-O[\dsz]?"
@@ -64,3 +67,30 @@ def _quoted(text: bytes) -> bytes:
 def join(flags: Sequence[bytes], folders: Sequence[bytes] = ()) -> bytes:
     # Folders go first, so that a flag that lacks its value cannot take one for it.
     return b" ".join([*(b"-I " + _quoted(folder) for folder in folders), *flags])
+
+
+def separated(given: tuple[bytes, ...]) -> tuple[bytes, ...]:
+    """PyOpenCL joins a list with spaces, so the item after a "-I" may hold further options."""
+    if not any(b" -" in item for item in given):
+        return given
+    result: list[bytes] = []
+    for item in given:
+        is_several = result[-1:] == [b"-I"] and not os.path.isdir(item.replace(b'"', b""))
+        result += _NEXT_OPTION.split(item, maxsplit=1) if is_several else [item]
+    return tuple(result)
+
+
+def check_raw(given: bytes, *, spaces_only: bool, strips_quotes: bool) -> None:
+    """Raises UnservableError if a driver with these habits reads `given` unlike `parse`."""
+    unquoted = re.sub(rb'"[^"]*"', b"", given)
+    if spaces_only and re.search(rb"[\t-\r]", unquoted):
+        problem = "a tab or a line break, at which this driver does not split them"
+    elif not strips_quotes and re.search(rb'(?:^|\s)(?:-I\s*[^\s"]*|-[DU]\s+)"', given):
+        problem = "a quoted folder or macro, whose quotes this driver does not remove"
+    elif b'"' in unquoted.replace(b'\\"', b"") or any(
+        map(_ODD_FOLDER.search, parse(given).folders)
+    ):
+        problem = "a folder or a quote that drivers read in different ways"
+    else:
+        return
+    raise UnservableError(f"the options hold {problem}", reason="option")

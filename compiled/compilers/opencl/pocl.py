@@ -9,20 +9,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from compiled.base import libraries
+from compiled.compilers.interface import Environment
+from compiled.errors import UnservableError
+from compiled.protocol.records import Device
 
 PLATFORM = "Portable Computing Language"
+_VERSION = re.compile(r"(?i)\bpocl (\d+)")
+_FOLDER_NAME = re.compile(rb"[A-P]{2}/[A-P]{37,38}")
 SOURCE_NAME = b"<source>"
 CACHE = ("POCL_CACHE_DIR=", "XDG_CACHE_HOME=/pocl/kcache", "HOME=/.cache/pocl/kcache")
-CACHE_OFF = {b"POCL_KERNEL_CACHE=0", b"POCL_WORK_GROUP_SPECIALIZATION=0"}
 # Below a program's folder: a kernel's code for a local size, a zero offset and a small grid.
-LAUNCH = re.compile(r"(\w+)/((?:[1-9]\d{0,3}-){2}[1-9]\d{0,3}(?:-goffs0)?(?:-smallgrid)?)/\1\.so")
+LAUNCH = re.compile(
+    r"([^/.]+)/((?:[1-9]\d{0,3}-){2}[1-9]\d{0,3}(?:-goffs0)?(?:-smallgrid)?)/\1\.so"
+)
 NEUTRAL_VARIABLES = (
     b"POCL_CACHE_DIR=",
     b"POCL_KERNEL_CACHE=",
     b"POCL_DEBUG=",
     b"POCL_TRACING",
     b"POCL_AFFINITY=",
-    b"POCL_LEAVE_KERNEL_COMPILER_TEMP_FILES=",
     b"POCL_MAX_PTHREAD_COUNT=",
     b"POCL_PTHREAD_MIN_THREADS=",
     b"POCL_MAX_COMPUTE_UNITS=",
@@ -30,6 +35,36 @@ NEUTRAL_VARIABLES = (
     b"POCL_MEMORY_LIMIT=",
     b"POCL_SIG",
 )
+
+
+def major_version(platform_version: str) -> int:
+    """Returns 0 for another driver. The platform's name cannot tell, since users may change it."""
+    match = _VERSION.search(platform_version)
+    return int(match[1]) if match else 0
+
+
+def runs(device: Device) -> bool:
+    return major_version(device.platform_version) > 0
+
+
+def is_off(name: bytes, environment: Environment) -> bool:
+    """For a switch that is on by default. PoCL takes any value but one with a first 1 as off."""
+    return any(
+        item.startswith(name + b"=") and item[len(name) + 1 :][:1] != b"1" for item in environment
+    )
+
+
+def with_private_folder(binary: bytes) -> bytes:
+    """Returns the binary, changed so that it is unpacked in a folder that no other process uses.
+
+    With its cache off, PoCL deletes a program's folder on release. A source build gets a new
+    folder for that reason, but a binary goes to the one that its header names.
+    """
+    if not (name := _FOLDER_NAME.search(binary, 0, 128)):
+        text = "with POCL_KERNEL_CACHE off, this PoCL's binaries cannot be shared"
+        raise UnservableError(text, reason="environment")
+    private = b"private_" + os.urandom(len(name[0])).hex().encode()
+    return binary[: name.start()] + private[: len(name[0])] + binary[name.end() :]
 
 
 def cache_dir(scratch: Path) -> Path:
@@ -109,7 +144,9 @@ def launch_code(
 def _stand_in(scratch: Path, kernels: Sequence[str], names: Sequence[str]) -> bytes | None:
     """Put a placeholder under each of these names in the program's folder, and return it."""
     # An `asm` label can give a kernel any name, and PoCL shortens long ones.
-    plain = all(re.fullmatch(r"\w{1,199}", kernel) for kernel in kernels)
+    plain = all(
+        re.fullmatch(r"[\w$]+", kernel) and len(kernel.encode()) < 200 for kernel in kernels
+    )
     folder = program_folder(scratch)
     placeholder = _placeholder(scratch, kernels) if plain and folder else None
     if placeholder:
@@ -124,7 +161,9 @@ def _placeholder(scratch: Path, kernels: Sequence[str]) -> bytes | None:
     import subprocess
 
     script, output = cache_dir(scratch) / "symbols.ld", cache_dir(scratch) / "placeholder.so"
-    script.write_text("".join(f'"_pocl_kernel_{kernel}_workgroup" = 1;\n' for kernel in kernels))
+    script.write_text(
+        "".join(f'"_pocl_kernel_{kernel}_workgroup" = 1;\n' for kernel in kernels), "utf-8"
+    )
     # Without one real input, ld writes an object that cannot be loaded.
     libc = libraries.holding("getpid", None)
     flags = ["-shared", "-s", "-z", "noseparate-code", "-z", "norelro"]

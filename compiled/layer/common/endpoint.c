@@ -91,6 +91,21 @@ static int connect_to(char *path) {
   return link;
 }
 
+/* The application's Python settings and preloaded libraries may not suit our interpreter. Returns
+ * a list to be freed, whose first item is to be freed too, or null to leave the environment as is. */
+static char **starter_environment(void) {
+  const char *path = secure_getenv("COMPILED_PYTHONPATH");
+  size_t count = 0, kept = 1;
+  while (environ && environ[count]) count++;
+  char **items = path ? calloc(count + 2, sizeof *items) : NULL;
+  if (!items || asprintf(items, "PYTHONPATH=%s", path) < 0) return free(items), NULL;
+  for (size_t i = 0; i < count; i++)
+    if (strncmp(environ[i], "PYTHONPATH=", 11) && strncmp(environ[i], "PYTHONHOME=", 11) &&
+        strncmp(environ[i], "LD_PRELOAD=", 11))
+      items[kept++] = environ[i];
+  return items;
+}
+
 /* The starter gives up by itself after a while, and the daemon is no child of it. */
 static void start_daemon(const char *python, const char *path) {
   const char *arguments[] = {python, "-P", "-m", "compiled.transport.autostart", path, NULL};
@@ -99,8 +114,11 @@ static void start_daemon(const char *python, const char *path) {
   for (int stream = 0; stream < 3; stream++)
     posix_spawn_file_actions_addopen(&actions, stream, "/dev/null", O_RDWR, 0);
   pid_t child;
-  if (!posix_spawn(&child, python, &actions, NULL, (char *const *)arguments, environ))
+  char **own = starter_environment();
+  if (!posix_spawn(&child, python, &actions, NULL, (char *const *)arguments, own ? own : environ))
     while (waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
+  if (own) free(own[0]);
+  free(own);
   posix_spawn_file_actions_destroy(&actions);
 }
 

@@ -69,9 +69,7 @@ static bool receive(Link *link, Reply *reply) {
   return false;
 }
 
-bool link_open(Link *link, bool may_start) {
-  *link = (Link){.socket = -1, .saved_errno = errno};
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &link->cancel_state);
+static bool greet(Link *link, bool may_start) {
   if (link_disabled() || now_ms() < __atomic_load_n(&resting_until, __ATOMIC_RELAXED)) return false;
   bool slow = false;
   link->socket = endpoint_connect(may_start, &slow);
@@ -85,6 +83,18 @@ bool link_open(Link *link, bool may_start) {
   frame_end(&link->out);
   return flush(link) && receive(link, &link->welcome) &&
          slice_is(link->welcome.message.type, "welcome");
+}
+
+bool link_open(Link *link, bool may_start) {
+  *link = (Link){.socket = -1, .saved_errno = errno};
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &link->cancel_state);
+  if (greet(link, may_start)) return true;
+  if (!may_start || link->socket < 0 || link->welcome.frame) return false;
+  /* A daemon that is making way for another hangs up without a word. */
+  close(link->socket);
+  link->socket = -1;
+  link->out.size = 0;
+  return greet(link, true);
 }
 
 void link_close(Link *link) {
@@ -114,9 +124,7 @@ void link_put_environment(Link *link, const char *backend) {
     if (begins_with_any(*item, prefixes)) put_bytes(&items, *item, strlen(*item)), count++;
   put_text(&link->out, "environment");
   put_array(&link->out, count);
-  unsigned char *to = buffer_extend(&link->out, items.size);
-  if (to && items.size) memcpy(to, items.data, items.size);
-  link->out.failed |= items.failed;
+  put_encoded(&link->out, &items);
   free(items.data);
 }
 

@@ -43,6 +43,12 @@ void put_array(Buffer *buffer, uint32_t count) { put_head(buffer, 0xdd, count, 4
 void put_text(Buffer *buffer, const char *text) { put_sized(buffer, 0xdb, text, strlen(text)); }
 void put_bytes(Buffer *buffer, const void *data, size_t size) { put_sized(buffer, 0xc6, data, size); }
 void put_number(Buffer *buffer, uint64_t number) { put_head(buffer, 0xcf, number, 8); }
+void put_encoded(Buffer *buffer, const Buffer *items) {
+  unsigned char *to = buffer_extend(buffer, items->size);
+  if (to && items->size) memcpy(to, items->data, items->size);
+  buffer->failed |= items->failed;
+}
+
 void put_true(Buffer *buffer) { put_head(buffer, 0xc3, 0, 0); }
 void put_nil(Buffer *buffer) { put_head(buffer, 0xc0, 0, 0); }
 
@@ -178,7 +184,21 @@ bool kernel_info(Slice kernels, const char *name, KernelInfo *info) {
   if (!take_array(&kernels, &count)) return false;
   while (count-- && take_value(&kernels, &kernel))
     if (string_field(kernel, "name", &its_name) && slice_is(its_name, name))
-      return string_field(kernel, "attributes", &info->attributes) &&
+      return info->arguments = map_value(kernel, "arguments"),
+             string_field(kernel, "attributes", &info->attributes) &&
              number_field(kernel, "preferred_multiple", &info->preferred_multiple);
   return false;
+}
+
+bool argument_info(Slice arguments, uint32_t index, ArgumentInfo *info) {
+  uint32_t count;
+  Slice argument = {0};
+  if (!take_array(&arguments, &count) || index >= count) return false;
+  for (uint32_t i = 0; i <= index; i++)
+    if (!take_value(&arguments, &argument)) return false;
+  return number_field(argument, "address_qualifier", &info->address_qualifier) &&
+         number_field(argument, "access_qualifier", &info->access_qualifier) &&
+         number_field(argument, "type_qualifier", &info->type_qualifier) &&
+         string_field(argument, "type_name", &info->type_name) &&
+         string_field(argument, "name", &info->name);
 }

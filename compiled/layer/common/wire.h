@@ -27,6 +27,7 @@ void put_array(Buffer *buffer, uint32_t count);
 void put_text(Buffer *buffer, const char *text);
 void put_bytes(Buffer *buffer, const void *data, size_t size);
 void put_number(Buffer *buffer, uint64_t number);
+void put_encoded(Buffer *buffer, const Buffer *items);
 void put_true(Buffer *buffer);
 void put_nil(Buffer *buffer);
 
@@ -44,12 +45,19 @@ bool take_string(Slice *from, Slice *string);
 /* The encoded value under `key` in the encoded map `map`; empty if there is none. */
 Slice map_value(Slice map, const char *key);
 typedef struct {
-  Slice attributes;
+  Slice attributes, arguments; /* the second is still encoded */
   uint64_t preferred_multiple;
 } KernelInfo;
 
 /* From a `kernels` field. False if it does not list this kernel. */
 bool kernel_info(Slice kernels, const char *name, KernelInfo *info);
+typedef struct {
+  uint64_t address_qualifier, access_qualifier, type_qualifier;
+  Slice type_name, name;
+} ArgumentInfo;
+
+/* From a kernel's `arguments`. False if they do not describe this one. */
+bool argument_info(Slice arguments, uint32_t index, ArgumentInfo *info);
 bool slice_is(Slice slice, const char *text);
 
 #endif

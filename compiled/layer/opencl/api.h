@@ -20,8 +20,11 @@ typedef void (*notify_fn)(cl_program, void *);
 
 #define CONSTANTS(X)                              \
   X(SUCCESS, 0)                                   \
+  X(MEM_OBJECT_ALLOCATION_FAILURE, -4)            \
+  X(OUT_OF_RESOURCES, -5)                         \
   X(OUT_OF_HOST_MEMORY, -6)                       \
   X(INVALID_VALUE, -30)                           \
+  X(INVALID_PROGRAM, -44)                         \
   X(INVALID_OPERATION, -59)                       \
   X(BUILD_NONE, -1)                               \
   X(BUILD_ERROR, -2)                              \
@@ -49,6 +52,11 @@ typedef void (*notify_fn)(cl_program, void *);
   X(KERNEL_FUNCTION_NAME, 0x1190)                 \
   X(KERNEL_PROGRAM, 0x1194)                       \
   X(KERNEL_ATTRIBUTES, 0x1195)                    \
+  X(KERNEL_ARG_ADDRESS_QUALIFIER, 0x1196)         \
+  X(KERNEL_ARG_ACCESS_QUALIFIER, 0x1197)          \
+  X(KERNEL_ARG_TYPE_NAME, 0x1198)                 \
+  X(KERNEL_ARG_TYPE_QUALIFIER, 0x1199)            \
+  X(KERNEL_ARG_NAME, 0x119A)                      \
   X(KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE, 0x11B3) \
   X(LAYER_API_VERSION, 0x4240)                    \
   X(LAYER_NAME, 0x4241)                           \
@@ -98,6 +106,10 @@ enum { CONSTANTS(X) };
      cl_uint input_count, const cl_program *inputs, notify_fn notify, void *data,                 \
      cl_int *status),                                                                             \
     (context, count, devices, options, input_count, inputs, notify, data, status))                \
+  X(101, cl_int, GetKernelArgInfo, (cl_kernel kernel, cl_uint index, QUERY),                      \
+    (kernel, index, QUERIED))                                                                     \
+  X(107, void *, GetExtensionFunctionAddressForPlatform,                                          \
+    (cl_platform_id platform, const char *name), (platform, name))                                \
   X(137, cl_kernel, CloneKernel, (cl_kernel kernel, cl_int *status), (kernel, status))
 
 #define CALLED(X)                                                                                 \

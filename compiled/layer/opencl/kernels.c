@@ -93,6 +93,30 @@ cl_int hook_GetKernelInfo(const Driver *next, cl_kernel kernel, QUERY) {
   return next->GetKernelInfo(kernel, QUERIED);
 }
 
+cl_int hook_GetKernelArgInfo(const Driver *next, cl_kernel kernel, cl_uint index, QUERY) {
+  const Kernel *record = table_find(kernel);
+  KernelInfo info;
+  ArgumentInfo argument;
+  if (!record || !from_source(next, record, 0, &info) ||
+      !argument_info(info.arguments, index, &argument))
+    return next->GetKernelArgInfo(kernel, index, QUERIED);
+  cl_uint address = (cl_uint)argument.address_qualifier, access = (cl_uint)argument.access_qualifier;
+  switch (name) {
+  case OCL_KERNEL_ARG_ADDRESS_QUALIFIER:
+    return answer(&address, sizeof address, size, value, size_out);
+  case OCL_KERNEL_ARG_ACCESS_QUALIFIER:
+    return answer(&access, sizeof access, size, value, size_out);
+  case OCL_KERNEL_ARG_TYPE_QUALIFIER:
+    return answer(&argument.type_qualifier, sizeof(cl_ulong), size, value, size_out);
+  case OCL_KERNEL_ARG_TYPE_NAME:
+    return answer_text(argument.type_name, size, value, size_out);
+  case OCL_KERNEL_ARG_NAME:
+    return answer_text(argument.name, size, value, size_out);
+  default:
+    return OCL_INVALID_VALUE;
+  }
+}
+
 cl_int hook_GetKernelWorkGroupInfo(const Driver *next, cl_kernel kernel, cl_device_id device,
                                    QUERY) {
   cl_int status = next->GetKernelWorkGroupInfo(kernel, device, QUERIED);

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "../common/loaded.h"
 #include "driver_cache.h"
 #include "queries.h"
 
@@ -19,6 +20,19 @@ static void put_device_text(const Driver *next, Buffer *out, const char *key, cl
   put_text(out, text);
 }
 
+/* The driver, and the libraries of LLVM and clang if it links those. */
+static void put_compiler(Buffer *out, const void *function, const char *driver) {
+  const void *addresses[MAX_LOADED] = {function};
+  void *handle = dlopen(driver, RTLD_LAZY | RTLD_NOLOAD);
+  if (handle) {
+    addresses[1] = dlsym(handle, "LLVMContextCreate");
+    addresses[2] = dlsym(handle, "_ZN5clang19getClangFullVersionB5cxx11Ev");
+    dlclose(handle);
+  }
+  dlerror();
+  put_loaded_files(out, addresses);
+}
+
 /* A DeviceRef, as compiled/compilers/opencl/identity.py makes it. */
 static void put_device(const Driver *next, Buffer *out, cl_device_id device) {
   cl_platform_id platform = NULL;
@@ -27,10 +41,11 @@ static void put_device(const Driver *next, Buffer *out, cl_device_id device) {
   char version[TEXT_SIZE] = "";
   Dl_info driver;
   struct stat file;
+  const void *function;
   if (next->GetDeviceInfo(device, OCL_DEVICE_PLATFORM, sizeof platform, &platform, NULL) ||
       next->GetDeviceIDs(platform, OCL_DEVICE_TYPE_ALL, MAX_DEVICES, siblings, &count) ||
       next->GetPlatformInfo(platform, OCL_PLATFORM_VERSION, sizeof version - 1, version, NULL) ||
-      count > MAX_DEVICES || !dladdr((*(void *const *const *)platform)[1], &driver) ||
+      count > MAX_DEVICES || !dladdr(function = (*(void *const *const *)platform)[1], &driver) ||
       stat(driver.dli_fname, &file)) {
     out->failed = true;
     return;
@@ -39,7 +54,7 @@ static void put_device(const Driver *next, Buffer *out, cl_device_id device) {
          !next->GetDeviceInfo(device, OCL_DEVICE_PARENT_DEVICE, sizeof parent, &parent, NULL) &&
          parent)
     device = parent;
-  put_map(out, 7);
+  put_map(out, 8);
   put_device_text(next, out, "name", device, OCL_DEVICE_NAME);
   put_device_text(next, out, "version", device, OCL_DEVICE_VERSION);
   put_device_text(next, out, "driver_version", device, OCL_DRIVER_VERSION);
@@ -51,6 +66,8 @@ static void put_device(const Driver *next, Buffer *out, cl_device_id device) {
   put_bytes(out, driver.dli_fname, strlen(driver.dli_fname));
   put_text(out, "library_size");
   put_number(out, (uint64_t)file.st_size);
+  put_text(out, "compiler");
+  put_compiler(out, function, driver.dli_fname);
 }
 
 static bool ask(const Driver *next, Program *served, const char *source) {
@@ -98,9 +115,14 @@ static bool load(const Driver *next, Program *served, cl_program program) {
   served->hidden =
       next->CreateProgramWithBinary(context, count, served->devices, sizes, binaries, NULL, &status);
   /* With the source's options: without them a driver drops the argument info. */
-  if (served->hidden && !next->BuildProgram(served->hidden, 0, NULL, served->options, NULL, NULL))
-    return true;
-  for (cl_uint i = 0; i < count; i++) report("refused", served->replies[i].message.digest);
+  if (served->hidden) status = next->BuildProgram(served->hidden, 0, NULL, served->options, NULL, NULL);
+  if (served->hidden && !status) return true;
+  /* A lack of memory says nothing of the binary, which other processes may load well. */
+  bool no_memory = status == OCL_OUT_OF_HOST_MEMORY || status == OCL_OUT_OF_RESOURCES ||
+                   status == OCL_MEM_OBJECT_ALLOCATION_FAILURE;
+  for (cl_uint i = 0; i < count; i++)
+    if (no_memory) report("out-of-memory", (Slice){0});
+    else report("refused", served->replies[i].message.digest);
   return false;
 }
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import math
 import os
 import re
 import shutil
@@ -16,6 +18,7 @@ from compiled.base import settings
 from compiled.errors import ConfigError
 from compiled_daemon.base.logs import log
 
+FULL_BYTES = 2 << 20  # A disk with less room counts as full.
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
 
 
@@ -95,6 +98,24 @@ class Folders:
                 pass
             finally:
                 os.close(descriptor)
+
+    def restore(self) -> None:
+        """Makes the folders again, in case somebody has removed the cache. This blocks."""
+        if not self.scratch.exists():
+            for folder in self.cache, self.state, self.scratch:
+                _usable(folder)
+            held = os.open(self.scratch, os.O_RDONLY)
+            with contextlib.suppress(BlockingIOError):  # Another thread has just done this.
+                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.dup2(held, self._held, inheritable=False)
+            os.close(held)
+
+    def free_bytes(self) -> float:
+        """Returns the room on the cache's disk. This blocks."""
+        try:
+            return shutil.disk_usage(self.cache).free
+        except OSError:
+            return math.inf  # Somebody removed the cache, and it will be made anew.
 
     def under_former_name(self, file: str) -> Path | None:
         """The latest such database that this machine wrote under another host name."""

@@ -15,13 +15,23 @@ class LiveConfig:
         """`workers` comes from the command line, and wins over every config."""
         self._workers = workers
         self._followers: list[Callable[[], None]] = []
+        self._budget_followers: list[Callable[[], None]] = []
         self.replace(config)
 
     def follow(self, on_change: Callable[[], None]) -> None:
         self._followers.append(on_change)
 
+    def follow_budget(self, on_change: Callable[[], None]) -> None:
+        self._budget_followers.append(on_change)
+
     def replace(self, config: Config) -> None:
         self.now = config
-        self.budget = self._workers or config.workers or budget.cpus()  # builds at once
+        self.count_cpus()
         for on_change in self._followers:
+            on_change()
+
+    def count_cpus(self) -> None:
+        """Sets `budget`, the number of builds that may run at once."""
+        self.budget = self._workers or self.now.workers or budget.cpus()
+        for on_change in self._budget_followers:
             on_change()

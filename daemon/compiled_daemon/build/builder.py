@@ -6,18 +6,23 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, NamedTuple
 
 from cachetools import TTLCache
 
 from compiled.errors import BuildLimitError, CompileError, CompilerCrashError, UnservableError
 from compiled.protocol import messages as m
+from compiled_daemon.base.blocking import look_up
 from compiled_daemon.base.counters import Counters
+from compiled_daemon.base.folders import FULL_BYTES, Folders
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.build.dask.overflow import Overflow
 from compiled_daemon.build.flights import Flights, Found
+from compiled_daemon.build.promotion import at_priority
 from compiled_daemon.build.queues import Queues, Ticket
+from compiled_daemon.model import resources
 from compiled_daemon.model.entry import Entry, Meta
 from compiled_daemon.model.order import Order, Priority
 from compiled_daemon.store.binaries import Binaries
@@ -25,11 +30,16 @@ from compiled_daemon.store.database.recipes import Recipes
 from compiled_daemon.store.programs import Programs
 from compiled_daemon.store.remote.leases import Lease
 from compiled_daemon.store.remote.tier import Tier
+from compiled_daemon.worker.blame import Blame
 from compiled_daemon.worker.messages import Compile, Compiled
-from compiled_daemon.worker.pool import WorkerPool
 
 _FAILURE_TTL = 600
 _PUBLISH_SECONDS = 0.05  # how long a caller waits for the write to the shared tier
+
+
+class _Fatal(NamedTuple):
+    failure: m.Failure
+    stack: int  # of the caller for whom it failed, if that was more than a worker's
 
 
 class Builder:
@@ -41,7 +51,8 @@ class Builder:
         recipes: Recipes,
         tier: Tier | None,
         queues: Queues,
-        pool: WorkerPool,
+        blame: Blame,
+        folders: Folders,
         overflow: Overflow | None,
         counters: Counters,
     ) -> None:
@@ -52,11 +63,12 @@ class Builder:
         self._recipes = recipes
         self._tier = tier
         self._queues = queues
-        self._pool = pool
+        self._blame = blame
+        self._folders = folders
         self._overflow = overflow
         self._counters = counters
         # What killed a worker would do so again, for each process that asks.
-        self._fatal: TTLCache[tuple[str, bool], m.Failure] = TTLCache(1024, _FAILURE_TTL)
+        self._fatal: TTLCache[tuple[str, bool], _Fatal] = TTLCache(1024, _FAILURE_TTL)
         config.follow(self.forget_failures)  # The limits may be higher now.
 
     def forget_failures(self) -> None:
@@ -81,6 +93,7 @@ class Builder:
             self._counters.add("program_hits", program.state == "ready")
             program.finish(entry)
         self._binaries.used(entry, order.label)
+        self._binaries.refusals.note_served(order.digest, order.pid)
         self._recipes.note(order, entry.meta, uses=priority is Priority.WAITING)
         self._counters.served(origin, entry.meta.seconds)
         return entry, origin
@@ -88,19 +101,41 @@ class Builder:
     async def _find(self, order: Order, priority: Priority, cost: float) -> Found:
         if entry := self._binaries.in_memory(order.digest):
             return entry, "memory"
+        try:
+            return await self._join(order, priority, cost)
+        except CompilerCrashError:
+            if self._known_failure(order):
+                raise
+        # It joined the build of a caller with a smaller stack, which says nothing of its own.
+        return await self._join(order, priority, cost)
+
+    async def _join(self, order: Order, priority: Priority, cost: float) -> Found:
         ticket = Ticket(order.target.queue, order.pid, priority, cost, order.title, order.label.uid)
+        # A binary without the full export serves everybody, as it would from the cache. One with
+        # it takes longer and can fail, which only those who asked for it should have to bear.
+        export = order.export and (order.digest, False) not in self.flights
         work = functools.partial(self._produce, order, ticket)
-        return await self.flights.join(order.digest, ticket, work)
+        return await self.flights.join((order.digest, export), ticket, work)
+
+    def _known_failure(self, order: Order) -> m.Failure | None:
+        for export in {False, order.export}:
+            fatal = self._fatal.get((order.digest, export))
+            if fatal and (
+                fatal.failure.code != CompilerCrashError.code
+                or fatal.stack >= resources.stack_of(order.pid)
+            ):
+                return fatal.failure
+        return None
 
     async def _produce(self, order: Order, ticket: Ticket) -> Found:
         if entry := await self._binaries.from_disk(order.digest):
             return entry, "disk"
-        if self._binaries.refusals(order.digest) >= 2:
+        if self._binaries.refusals.is_hopeless(order.digest):
             raise UnservableError("the driver refuses its own binary", reason="refused")
-        if failure := self._fatal.get((order.digest, order.export)):
+        if failure := self._known_failure(order):
             raise failure.error()
         tier = self._tier
-        if tier and self._binaries.refusals(order.digest):
+        if tier and order.digest in self._binaries.refusals:
             tier.reject(order.digest)
         elif entry := await self._from_tier(order, ticket):
             return entry, "remote"
@@ -112,6 +147,8 @@ class Builder:
         while True:
             # The lease is taken only with a worker free, so that nodes split a common list.
             async with self._turn(order, ticket, may_use_dask):
+                if entry := self._binaries.in_memory(order.digest):  # from the other kind of export
+                    return entry, "joined"
                 lease = await tier.claim(order.digest) if tier and patience > 0 else Lease()
                 if lease and (entry := await self._build(order, ticket, lease, may_use_dask)):
                     return entry, "compiled"
@@ -180,42 +217,32 @@ class Builder:
             await asyncio.wait([writing], timeout=_PUBLISH_SECONDS)
         return entry
 
-    @contextlib.asynccontextmanager
-    async def _room(self) -> AsyncIterator[None]:
-        """A compiler on a full disk blames the source, crashes, or cuts its output short."""
-        if self._pool.disk_full():
-            await self._binaries.make_room()
-        if not self._pool.disk_full():
-            try:
-                yield
-            except CompileError as error:
-                if not (self._pool.disk_full() or "No space left" in error.log):
-                    raise
-            else:
-                if not self._pool.disk_full():
-                    return
-        raise UnservableError("the daemon's disk is full", reason="disk-full")
-
     async def _compile(self, order: Order, ticket: Ticket) -> Compiled | None:
         target = order.target
-        profile = target.worker_for(order.label.uid, ticket.priority is Priority.BACKGROUND)
-        may_load = order.export or profile.guest is None
-        message = Compile(order.job, target.device, order.export, may_load)
+        profile = target.worker_for(order.label.uid)
+        message = Compile(
+            order.job, target.device, order.export, order.export or profile.guest is None
+        )
+        stack = resources.stack_of(order.pid)
         try:
             if self._overflow and ticket.dask_worker:
                 limits = self._config.now.limits
                 return await self._overflow.compile(
                     ticket.dask_worker, target, message, profile.guest, limits
                 )
-            async with self._room():
-                answer = await self._pool.call(profile, message)
+            if await look_up(self._folders.free_bytes) < FULL_BYTES:
+                await self._binaries.make_room()
+
+            def run(background: bool) -> Coroutine[Any, Any, Compiled]:
+                return self._blame.compile(
+                    profile._replace(background=background), message, order.pid
+                )
+
+            answer = await at_priority(ticket, run)
         except (CompilerCrashError, BuildLimitError) as error:
             log.warning("%s on %s: %s", order.digest[:12], target.device.name, error.message)
-            if error.reason == "killed":  # A kill from outside says nothing of the program.
-                raise UnservableError("the worker was killed twice", reason="killed") from None
-            self._fatal[order.digest, order.export] = m.Failure.of(error)
+            self._fatal[order.digest, order.export] = _Fatal(m.Failure.of(error), stack)
             raise
-        assert isinstance(answer, Compiled)
         if not target.is_current():  # The worker may have loaded the old driver or the new.
             raise UnservableError("the driver changed during the build", reason="driver-changed")
         self._counters.add("compiles")

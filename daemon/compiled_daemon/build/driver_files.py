@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from compiled.compilers.driver_cache import is_plain
 from compiled.errors import CompiledError, CompilerCrashError
 from compiled.protocol import messages as m
+from compiled_daemon.base.blocking import look_up
 from compiled_daemon.base.counters import Counters
+from compiled_daemon.base.folders import FULL_BYTES, Folders
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
@@ -47,6 +50,7 @@ class DriverCacheFiller:
     def __init__(
         self,
         config: LiveConfig,
+        folders: Folders,
         binaries: Binaries,
         pool: WorkerPool,
         queues: Queues,
@@ -54,6 +58,7 @@ class DriverCacheFiller:
         tier: Tier | None,
     ) -> None:
         self._config = config
+        self._folders = folders
         self._tier = tier
         self.tasks = Tasks()
         self._served: LRUCache[tuple[int, str], Served] = LRUCache(8192)  # by user and digest
@@ -84,7 +89,7 @@ class DriverCacheFiller:
         stored."""
         key = entry.meta.digest, path
         # A caller must not wait longer than its own driver would take.
-        free = len(self._queues.running) < self._queues.budget
+        free = self._queues.has_room()
         if key in self._pending:
             ticket = self._pending[key][1]
             wait &= ticket.priority is not Priority.BACKGROUND and (free or bool(ticket.started))
@@ -107,6 +112,7 @@ class DriverCacheFiller:
         return (
             path.startswith(entry.meta.launch_folder + "/")
             and any(kernel.name == name for kernel in entry.meta.kernels)
+            and is_plain(path)
             and len(entry.files) < _MOST_FILES
             and len(self._pending) < _MOST_PENDING
             and (entry.meta.digest, path) not in self._failed
@@ -125,7 +131,9 @@ class DriverCacheFiller:
         answer = await self._pool.call(profile, message)
         assert isinstance(answer, m.DriverFiles)
         (code,) = answer.contents
-        if not code or not target.is_current() or self._pool.disk_full():
+        if not code or not target.is_current():
+            return b""
+        if await look_up(self._folders.free_bytes) < FULL_BYTES:  # The file may be cut short.
             return b""
         self._counters.add("launch_compiles")
         amended = await self._binaries.amend(digest, lambda now: now.with_files({path: code}))

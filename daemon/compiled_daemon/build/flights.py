@@ -10,6 +10,7 @@ from typing import Any
 from compiled_daemon.build.queues import Queues, Ticket
 from compiled_daemon.model.entry import Entry
 
+Key = tuple[str, bool]  # the digest, and whether it is built with the full export
 Found = tuple[Entry, str]  # an entry, and where it came from
 
 
@@ -23,23 +24,23 @@ class _Flight:
 class Flights:
     def __init__(self, queues: Queues) -> None:
         self._queues = queues
-        self._flights: dict[str, _Flight] = {}
+        self._flights: dict[Key, _Flight] = {}
 
     def __len__(self) -> int:
         return len(self._flights)
 
-    def __contains__(self, digest: str) -> bool:
-        return digest in self._flights
+    def __contains__(self, key: Key) -> bool:
+        return key in self._flights
 
     async def join(
-        self, digest: str, ticket: Ticket, work: Callable[[], Coroutine[Any, Any, Found]]
+        self, key: Key, ticket: Ticket, work: Callable[[], Coroutine[Any, Any, Found]]
     ) -> Found:
         """The table owns the work. It is dropped only if all waiters leave before it compiles."""
-        flight = self._flights.get(digest)
+        flight = self._flights.get(key)
         first = flight is None
         if flight is None:
-            flight = self._flights[digest] = _Flight(asyncio.create_task(work()), ticket)
-            flight.task.add_done_callback(lambda task: self._land(digest, task))
+            flight = self._flights[key] = _Flight(asyncio.create_task(work()), ticket)
+            flight.task.add_done_callback(lambda task: self._land(key, task))
         else:
             self._queues.promote(flight.ticket, ticket.priority, ticket.client)
         flight.waiters.add(ticket)
@@ -48,12 +49,12 @@ class Flights:
         finally:
             flight.waiters.remove(ticket)
             if not flight.waiters and flight.ticket.started is None and flight.task.cancel():
-                del self._flights[digest]
+                del self._flights[key]
         return entry, "joined" if origin == "compiled" and not first else origin
 
-    def _land(self, digest: str, task: asyncio.Task[Found]) -> None:
-        if digest in self._flights and self._flights[digest].task is task:
-            del self._flights[digest]
+    def _land(self, key: Key, task: asyncio.Task[Found]) -> None:
+        if key in self._flights and self._flights[key].task is task:
+            del self._flights[key]
         if not task.cancelled():
             task.exception()  # its waiters may all have left
 

@@ -58,11 +58,11 @@ class MissLog:
             differences = [_GONE.get(recipe.reason, "it was built before, but its entry was gone")]
         else:
             relatives = await self._recipes.relatives(recipe, _CANDIDATES)
-            job = self._recipes.job(recipe.content)
+            job = await self._recipes.job(recipe.content)
             compared = [
                 (list(between(old, old_job, recipe, job)), old.digest)
                 for old in relatives
-                if job and (old_job := self._recipes.job(old.content))
+                if job and (old_job := await self._recipes.job(old.content))
             ]
             first = ["nothing like it was built before"], ""
             differences, nearest = min(compared, key=lambda each: len(each[0]), default=first)

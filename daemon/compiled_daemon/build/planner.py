@@ -67,7 +67,7 @@ class Planner:
         if request.shapes:
             if pin := self._pins.find(caller, request.routine, request.shapes, target.device):
                 label = Label(caller.uid, request.routine, request.precision)
-                order = Order.of(pin.job, target, label, caller.pid)
+                order = await Order.of(pin.job, target, label, caller.pid)
                 await self._pins.follow(pin, order.digest)
                 return order._replace(launches=pin.launches)
             if request.best:
@@ -106,6 +106,8 @@ class Planner:
         backend = compilers.get(target.device.backend)
         if request.headers:
             routines.check_header_names(request.headers)
+        if isinstance(request.options, bytes):
+            backend.check_options(target.device, request.options)
         options = backend.parse(request.options)
         search = Search(tuple(dict.fromkeys(options.folders)), request.headers, working_folder=True)
         snapshot = await self._snapshots.take(
@@ -118,7 +120,7 @@ class Planner:
             target=target,
             label=Label(caller.uid, request.routine, request.precision),
             pid=caller.pid,
-            export=request.export,
+            export=request.export and backend.has_full_export(target.device),
             parameters=request.parameters,
             naming=Naming((Part(request.name, 1),) if request.name else (), snapshot.renames),
             self_contained=not (snapshot.read or request.shapes),

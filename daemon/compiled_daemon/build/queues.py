@@ -26,6 +26,7 @@ class Ticket:
     uid: int = 0
     started: float | None = None
     dask_worker: str = ""  # its address, or empty for a local build
+    awaited: asyncio.Event = field(default_factory=asyncio.Event, repr=False)  # set on a promotion
     turn: asyncio.Future[None] | None = field(default=None, repr=False)
 
     @property
@@ -48,6 +49,7 @@ class Ticket:
 
     def raise_to(self, priority: Priority, client: int) -> None:
         self.priority, self.client = priority, client
+        self.awaited.set()
 
     def reset(self) -> None:
         """Its turn passed without a binary, so it counts as not begun."""
@@ -92,7 +94,7 @@ class Queues:
         self.dispatch()
 
     def promote(self, ticket: Ticket, priority: Priority, client: int) -> None:
-        if priority < ticket.priority and ticket.started is None:
+        if priority < ticket.priority:
             ticket.raise_to(priority, client)
             if ticket in self.queued:
                 self._push(ticket)
@@ -134,9 +136,15 @@ class Queues:
         heapq.heappush(lane, (-ticket.cost, next(self._clock), ticket))
         self.dispatch()
 
+    def has_room(self) -> bool:
+        """Background builds yield the CPU, and can take long for that, so nobody waits for them."""
+        return sum(each.priority is not Priority.BACKGROUND for each in self.running) < self.budget
+
     def dispatch(self) -> None:
-        while self._lanes and len(self.running) < self.budget:
+        while self._lanes and self.has_room():
             key = self._next_lane()
+            if key[0] is Priority.BACKGROUND and len(self.running) >= self.budget:
+                break
             if self._holds and key[0] is not Priority.WAITING:
                 break
             *_, ticket = heapq.heappop(self._lanes[key])

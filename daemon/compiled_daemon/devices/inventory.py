@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 
@@ -13,42 +11,58 @@ import msgspec
 from cachetools import LRUCache
 
 from compiled import compilers
+from compiled.base.text import last_line
 from compiled.compilers import selectors
 from compiled.compilers.interface import Backend, Environment
 from compiled.errors import CompileError, UnservableError
 from compiled.protocol import messages as m
-from compiled.protocol.records import Device, DeviceRef
+from compiled.protocol.records import Device, DeviceRef, LoadedFile
+from compiled_daemon.base.blocking import look_up
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.devices.probes import Probed, Probes
+from compiled_daemon.devices.same_compiler import (
+    Comparisons,
+    content_of,
+    is_installed_by_owner,
+    is_visible,
+)
 from compiled_daemon.devices.view import View
 from compiled_daemon.model.caller import DAEMON, Caller
 from compiled_daemon.model.keys import digest_of, with_kind
-from compiled_daemon.model.stamps import Stamp, stamp_of
+from compiled_daemon.model.stamps import stamp_of
 from compiled_daemon.model.target import Profile, Target
 from compiled_daemon.worker.messages import Probe
 from compiled_daemon.worker.pool import WorkerPool
 
 
-@functools.lru_cache(maxsize=4096)
-def _content(path: bytes, _: Stamp) -> str:
-    """Identifies a file by content, since the same build lies at other paths and times on other
-    machines."""
-    if os.path.isdir(path):
-        return ""  # of headers; the device's traits identify those
-    try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        text = f"cannot read the driver's {os.fsdecode(path)}: {error.strerror}"
-        raise UnservableError(text, reason="driver-changed") from None
-
-
 def _identified(device: Device, number: int) -> Device:
-    driver = digest_of(*(_content(path, stamp_of(path)) for path in device.files))
+    driver = digest_of(*map(content_of, device.files))
     if compilers.get(device.backend).by_architecture:
         driver = digest_of(driver, device.traits)
     return with_kind(msgspec.structs.replace(device, driver=driver), str(number))
+
+
+def _loadable(backend: Backend, file: LoadedFile, caller: Caller) -> bytes:
+    """Returns the path by which a worker may load a caller's compiler, or nothing."""
+    if not is_visible(file):
+        return b""
+    if caller.trusted:
+        return file.path
+    real = os.path.realpath(file.path)
+    return real if backend.is_own_library(real) and is_installed_by_owner(real) else b""
+
+
+def _other_compiler(file: LoadedFile, caller: Caller) -> UnservableError:
+    if file.size < 0:
+        why = "was replaced after the caller loaded it"
+    elif not caller.trusted:
+        why = "is not a shared daemon's to load, since neither root nor its owner installed it"
+    elif is_visible(file):
+        why = "is not the one that a worker loads"
+    else:
+        why = "has changed, or lies where the daemon cannot see it, as in a container"
+    return UnservableError(f"the compiler {os.fsdecode(file.path)} {why}", reason="other-driver")
 
 
 class Inventory:
@@ -60,14 +74,28 @@ class Inventory:
         self._views: LRUCache[tuple[str, Environment], asyncio.Task[View]] = LRUCache(64)
         self._probing = asyncio.Semaphore(max(2, config.budget))
         self._generation = 0
+        self._comparisons = Comparisons()
 
     def follow(self, on_new_view: Callable[[View], None]) -> None:
         self._followers.append(on_new_view)
 
     async def view(self, backend: Backend, environment: Environment, caller: Caller) -> View:
+        """Returns the devices as this caller sees them, with the compiler that it names."""
+        theirs = backend.callers_library(environment)
         environment = backend.relevant(environment)
         if not caller.trusted:
             environment = backend.admitted(environment, backend.relevant(self._pool.environment))
+        if theirs is None:
+            return await self._view(backend, environment)
+        if path := _loadable(backend, theirs, caller):
+            return await self._view(backend, backend.relevant(backend.loading([path], environment)))
+        # The daemon's own compiler may be a copy of it.
+        view = await self._view(backend, environment)
+        if await self._comparisons.difference((theirs,), view.architectures[0], caller.pid):
+            raise _other_compiler(theirs, caller)
+        return view
+
+    async def _view(self, backend: Backend, environment: Environment) -> View:
         key = backend.name, environment
         task = self._views.get(key)
         if task and task.done():
@@ -93,26 +121,48 @@ class Inventory:
         caller: Caller,
         arch: str | None = None,
     ) -> Target:
-        view = await self.view(backend, environment, caller)
-        target = view.choose(wanted, arch)
-        if target is None and view.remembered:
-            self.probes.clear()
-            self._views.pop((backend.name, view.profile.environment), None)
-            target = (await self.view(backend, environment, caller)).choose(wanted, arch)
-        if target is None:
-            assert isinstance(wanted, DeviceRef)
-            if caller.trusted and wanted.library:
-                # The caller's loader knows of a driver that the worker's does not.
-                direct = backend.loading(wanted.library, environment)
-                target = (await self.view(backend, direct, caller)).choose(wanted)
-            if target is None:
-                text = f"the daemon does not see the same driver for {wanted.name}"
-                raise UnservableError(text, reason="other-driver")
+        if isinstance(wanted, DeviceRef) and not arch:
+            target = await self._target_like(backend, environment, wanted, caller)
+        else:
+            chosen = (await self.view(backend, environment, caller)).choose(wanted, arch)
+            assert chosen
+            target = chosen
         if not caller.trusted:
             theirs = backend.steering(target.device, backend.relevant(environment))
             for item in set(theirs) - set(target.steering):
                 name = os.fsdecode(item.partition(b"=")[0])
                 raise UnservableError(f"a shared daemon does not take {name}", reason="environment")
+        return target
+
+    async def _target_like(
+        self, backend: Backend, environment: Environment, wanted: DeviceRef, caller: Caller
+    ) -> Target:
+        """Finds the device of a caller that has loaded a driver, with that very driver."""
+        try:
+            return await self._matching(backend, environment, wanted, caller)
+        except UnservableError:
+            # The caller's loader or linker found other files than a worker's would.
+            if not (caller.trusted and wanted.library and all(map(is_visible, wanted.compiler))):
+                raise
+        files = [each.path for each in wanted.compiler] or [wanted.library]
+        return await self._matching(backend, backend.loading(files, environment), wanted, caller)
+
+    async def _matching(
+        self, backend: Backend, environment: Environment, wanted: DeviceRef, caller: Caller
+    ) -> Target:
+        view = await self.view(backend, environment, caller)
+        target = view.choose(wanted)
+        if target is None and view.remembered:
+            await look_up(lambda: self.probes.forget(backend.name, view.profile.environment))
+            self._views.pop((backend.name, view.profile.environment), None)
+            target = (await self.view(backend, environment, caller)).choose(wanted)
+        if target is None and wanted.library_size < 0 < len(wanted.compiler):
+            raise _other_compiler(wanted.compiler[0], caller)
+        if target is None:
+            text = f"the daemon does not find {wanted.name} with {os.fsdecode(wanted.library)}"
+            raise UnservableError(text, reason="other-driver")
+        if other := await self._comparisons.difference(wanted.compiler, target.device, caller.pid):
+            raise _other_compiler(other, caller)
         return target
 
     async def targets(
@@ -125,8 +175,11 @@ class Inventory:
             if device and backend.names_architecture(device):
                 named = [await self.target(backend, environment, device, caller)]
                 # An AMD GPU has such a name under OpenCL too.
-                others = await self.view(compilers.get("opencl"), environment, caller)
-                return [*map(others.target, selectors.matching(others.devices, device)), *named]
+                others, _ = await self.working_views(environment, caller, ["opencl"])
+                found = (
+                    (v, each) for v in others for each in selectors.matching(v.devices, device)
+                )
+                return [*(view.target(each) for view, each in found), *named]
         views = await self.views(environment, caller)
         chosen = selectors.select([each for view in views for each in view.devices], device)
         return [view.target(each) for view in views for each in view.devices if each in chosen]
@@ -142,22 +195,32 @@ class Inventory:
     async def views(
         self, environment: Environment, caller: Caller, names: Sequence[str] = ()
     ) -> list[View]:
-        """Of the back ends that are named, or that may have devices. Any may lack its compiler."""
-        every = [
-            each
-            for each in map(compilers.get, names or compilers.names())
-            if names or each.has_hardware()
-        ]
+        """As `working_views`, but it is an error if no back end works and one is broken."""
+        views, errors = await self.working_views(environment, caller, names)
+        if errors and not views:
+            raise next(iter(errors.values()))
+        return views
 
-        async def look(backend: Backend) -> list[View]:
+    async def working_views(
+        self, environment: Environment, caller: Caller, names: Sequence[str] = ()
+    ) -> tuple[list[View], dict[str, UnservableError]]:
+        """Looks at the back ends that are named, or that may have devices.
+
+        Returns the views of those that work, and the errors of those that are installed but broken.
+        """
+        views: dict[str, View] = {}
+        errors: dict[str, UnservableError] = {}
+
+        async def look(backend: Backend) -> None:
             try:
-                return [await self.view(backend, environment, caller)]
+                views[backend.name] = await self.view(backend, environment, caller)
             except UnservableError as error:
                 if error.reason != "no-compiler":
-                    raise
-                return []
+                    errors[backend.name] = error
 
-        return [view for found in await asyncio.gather(*map(look, every)) for view in found]
+        every = list(map(compilers.get, names or compilers.names()))
+        await asyncio.gather(*(look(each) for each in every if names or each.has_hardware()))
+        return [views[each.name] for each in every if each.name in views], errors
 
     async def start_workers(self, backend: Backend, environment: Environment) -> None:
         """Ahead of many builds, while their devices and sources are still being found."""
@@ -175,26 +238,29 @@ class Inventory:
 
     async def _new_view(self, backend: Backend, environment: Environment) -> View:
         profile = Profile(backend.name, environment, generation=self._generation)
-        remembered = self.probes.load(backend.name, environment)
+        remembered = await look_up(lambda: self.probes.load(backend.name, environment))
         probed = remembered or await self._probe(backend, profile)
         if not remembered:
-            self.probes.save(backend.name, environment, probed)
+            await look_up(lambda: self.probes.save(backend.name, environment, probed))
         view = View(profile, probed, bool(remembered))
         for follower in self._followers:
             follower(view)
         return view
 
     async def _probe(self, backend: Backend, profile: Profile) -> Probed:
-        stamps = {path: stamp_of(path) for path in backend.watched(profile.environment)}
+        stamps = await asyncio.to_thread(
+            lambda: {path: stamp_of(path) for path in backend.watched(profile.environment)}
+        )
         try:
             async with self._probing:
                 answer = await self._pool.call(profile, Probe())
         except CompileError as error:
-            text = f"looking for {backend.name} devices failed: {error}"
+            cause = f"{error.message}: {last_line(error.log)}".removesuffix(": ")
+            text = f"looking for {backend.name} devices failed: {cause}"
             raise UnservableError(text, reason="driver-error") from None
         assert isinstance(answer, m.Devices)
         every = answer.devices + answer.architectures
-        stamps |= {path: stamp_of(path) for device in every for path in device.files}
+        stamps |= {path: stamp_of(path) for d in every for path in (*d.files, *d.watched)}
         known = await asyncio.to_thread(lambda: tuple(map(_identified, every, range(len(every)))))
         count = len(answer.devices)
         return Probed(m.Devices(known[:count], known[count:]), stamps)

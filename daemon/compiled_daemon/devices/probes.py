@@ -19,7 +19,7 @@ from compiled.protocol.records import Record
 from compiled.version import __version__
 from compiled_daemon.model.stamps import Stamp, stamp_of, unchanged
 
-_FORMAT = 1
+_FORMAT = 2
 _MOST = 64
 
 
@@ -34,7 +34,10 @@ class Probed(Record, frozen=True):
 
 
 class Probes:
-    """A list holds until a reboot, or a change of the drivers' files, device nodes or packages."""
+    """A list holds until a reboot, or a change of the drivers' files, device nodes or packages.
+
+    The methods block.
+    """
 
     def __init__(self, host_folder: Path) -> None:
         self._folder = host_folder / "devices"
@@ -66,6 +69,10 @@ class Probes:
             for old in sorted(self._folder.iterdir(), key=os.path.getmtime)[: 1 - _MOST]:
                 old.unlink()
             self._path(backend, environment).write_bytes(hashlib.sha256(data).digest() + data)
+
+    def forget(self, backend: str, environment: Environment) -> None:
+        with contextlib.suppress(OSError):
+            self._path(backend, environment).unlink()
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -18,6 +18,13 @@ from compiled_daemon.model.order import Priority
 from compiled_daemon.store.binaries import Binaries
 from compiled_daemon.store.programs import Programs
 
+_REPORTED = {
+    "refused": "the caller's driver would not load the binary",
+    "out-of-memory": "the caller's driver ran out of memory while it loaded the binary",
+    "crash": "the compiler crashed on this source in a worker, so the caller's driver tried",
+    "limit": "the compiler passed `build_time` or `build_memory`, so the caller's driver tried",
+}
+
 
 class BuildHandlers:
     """Serves binaries and their driver files, and hears what became of them."""
@@ -50,7 +57,10 @@ class BuildHandlers:
             entry, origin = await self._builder.obtain(
                 order, Priority.WAITING, context=request.context
             )
-        binary, target = entry.binary, order.target
+            binary = order.target.backend.binary_for(
+                order.target.device, request.environment, entry.binary
+            )
+        target = order.target
         cache: tuple[str, ...] = ()
         if entry.meta.native and self._config.now.native_binaries:
             binary = target.backend.native_binary(target.device, entry.files)
@@ -58,11 +68,12 @@ class BuildHandlers:
             cache = target.backend.driver_cache(target.device, request.environment)
             self._filler.offer(order)
         self._filler.check_cubin(order, entry, Priority.BACKGROUND)
+        log = target.backend.log_for(target.device, entry.meta.log, order.job, request.options)
         return m.Built(
             digest=order.digest,
             origin=origin,
             binary=b"" if request.have == order.digest else binary,
-            log=order.naming.render(entry.meta.log, order.target),
+            log=order.naming.render(log, order.target),
             kernels=entry.meta.kernels,
             device=order.target.device.name,
             seconds=entry.meta.seconds,
@@ -82,12 +93,14 @@ class BuildHandlers:
         return m.DriverFiles(tuple(each if request.wait else b"" for each in contents))
 
     async def report(self, caller: Caller, request: m.Report) -> m.Done:
-        self._misses.passed(caller, request.reason, "the caller built by itself")
+        self._misses.passed(
+            caller, request.reason, _REPORTED.get(request.reason, "the caller built by itself")
+        )
         if re.fullmatch("[0-9a-f]{64}", request.digest):
             if not caller.trusted:  # One user's word takes nothing from the others.
                 self._refused[caller.uid, request.digest] = True
                 return m.Done()
-            await self._binaries.refuse(request.digest)
+            await self._binaries.refuse(request.digest, caller.pid)
             self._programs.remove(lambda _, program: program.meta.digest == request.digest)
         return m.Done()
 

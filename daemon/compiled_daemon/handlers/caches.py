@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from compiled.compilers import options
 from compiled.protocol import messages as m
 from compiled.protocol.records import CacheEntry, Query
+from compiled_daemon.base.blocking import look_up
 from compiled_daemon.build.builder import Builder
 from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.handlers.filters import Filter, bind
@@ -79,6 +80,7 @@ class CacheHandlers:
 
     async def remove(self, caller: Caller, request: m.Remove) -> m.Done:
         """The count is of binaries, or of programs if the query is for those alone."""
+        request.query.check_for_removal()
         wanted = await bind(self._inventory, caller, request.query, request.environment)
         if "binary" not in wanted.caches:
             return m.Done(self._programs.remove(wanted.program))
@@ -86,7 +88,7 @@ class CacheHandlers:
         self._builder.forget_failures()
         if request.query in (Query(), Query(cache="binary")):
             self._programs.remove(lambda *_: True)
-            self._inventory.probes.clear()
+            await look_up(self._inventory.probes.clear)
             return m.Done(await self._binaries.clear())
         digests = {
             meta.digest for _, meta in await self._binaries.find(wanted.digest, wanted.binary)

@@ -82,11 +82,12 @@ class ExportHandler:
             entry, _ = await self._binaries.get(meta.digest)
             if entry:
                 labels = (Label(0, each.routine, each.precision) for each in wanted.labels(meta))
-                yield bundle.Binary(meta.digest, entries.encode(entry.with_labels(tuple(labels))))
+                encoded = await asyncio.to_thread(entries.encode, entry.with_labels(tuple(labels)))
+                yield bundle.Binary(meta.digest, encoded)
         for recipe in await self._recipes.current(caller.uid):
             details = recipe.details
             named = wanted.named(details.routine, details.precision)
-            job = self._recipes.job(recipe.content)
+            job = await self._recipes.job(recipe.content)
             if job and named and _on_device(wanted, details.platform, details.device):
                 yield bundle.Recorded(
                     recipe.digest, details, job, recipe.uses, recipe.used, recipe.seconds

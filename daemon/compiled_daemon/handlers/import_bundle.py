@@ -77,6 +77,10 @@ def _check(file: BinaryIO) -> tuple[str, Counter[tuple[str, str, str]]]:
     return head.product, kinds
 
 
+def _numbers(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d{1,9}", version)))
+
+
 def admissible(caller: Caller, record: bundle.Item) -> bool:
     """The daemon did not take a bundle's snapshots itself. From another user it accepts only jobs
     that are just a source and options, and would pass as a request."""
@@ -126,6 +130,7 @@ class ImportHandler:
 
     async def import_bundle(self, caller: Caller, request: m.Import) -> m.Bundled:
         try:
+            await asyncio.to_thread(self._folders.restore)
             with tempfile.TemporaryFile(dir=self._folders.scratch) as file:
                 most = math.inf if caller.trusted else self._config.now.cache.max_size
                 await _receive(caller, request.path, file, most)
@@ -139,11 +144,13 @@ class ImportHandler:
             raise RequestError(f"cannot import {os.fsdecode(request.path)}: {error}") from None
 
         warnings = []
-        if product != __version__:
+        if _numbers(product) > _numbers(__version__):
             warnings.append(f"the bundle is from compiled {product}, and this is {__version__}")
         if lost := kinds.total() - counts[bundle.Binary]:
             why = (
-                "there is no room" if caller.trusted else "only the daemon's owner may import them"
+                "the disk or `max_size` has no room"
+                if caller.trusted
+                else "only the daemon's owner may import them"
             )
             warnings.append(f"{lost} binaries were left out: {why}")
         if not caller.trusted:
@@ -176,22 +183,25 @@ class ImportHandler:
     async def _merge(self, caller: Caller, file: BinaryIO) -> Counter[type]:
         admitted = (each for each in bundle.records(file) if admissible(caller, each))
         counts = await self._user_data.merge(caller, admitted)
-        counts[bundle.Binary] = 0
+        stored = []
         records = bundle.records(file)
         while record := await asyncio.to_thread(next, records, None):
             if isinstance(record, bundle.Binary) and caller.trusted:
-                entry = entries.decode(record.entry, record.digest)
+                entry = await asyncio.to_thread(entries.decode, record.entry, record.digest)
                 held, _ = await self._binaries.get(record.digest)
                 labels = [
                     Label(caller.uid, each.routine, each.precision) for each in entry.meta.labels
                 ]
-                if held and self._binaries.on_disk(record.digest):
+                if held and await self._binaries.on_disk(record.digest):
                     for label in labels:
                         self._binaries.used(held, label)
                     await self._binaries.adopt_launch_code(entry)
                 elif not await self._binaries.store(entry.with_labels(tuple(labels))):
                     continue
-                counts[bundle.Binary] += 1
+                stored.append(record.digest)
             elif isinstance(record, bundle.Recorded) and admissible(caller, record):
-                await self._recipes.add([(_recipe(caller, record), record.job)], merge=True)
+                recipe = await asyncio.to_thread(_recipe, caller, record)
+                await self._recipes.add([(recipe, record.job)], merge=True)
+        # The later ones may have evicted the earlier.
+        counts[bundle.Binary] = sum([await self._binaries.on_disk(digest) for digest in stored])
         return counts

@@ -74,7 +74,7 @@ class PinHandlers:
             digest=order.digest,
         )
         await self._pins.put(made)
-        if not self._binaries.on_disk(order.digest):
+        if not await self._binaries.on_disk(order.digest):
             await self._binaries.store(entry)
         return m.Pins((_shown(made),))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compiled.base.text import encodable
 from compiled.compilers import selectors
 from compiled.protocol import messages as m
 from compiled_daemon.base.shutdown import Shutdown
@@ -19,12 +20,15 @@ class ServiceHandlers:
         self._shutdown = shutdown
 
     async def stats(self, caller: Caller, request: m.GetStats) -> m.Stats:
-        return m.Stats(self._status.values(caller))
+        return m.Stats(await self._status.values(caller))
 
     async def devices(self, caller: Caller, request: m.GetDevices) -> m.Devices:
-        views = await self._inventory.views(request.environment, caller)
+        views, errors = await self._inventory.working_views(request.environment, caller)
         found = [device for view in views for device in view.devices]
-        return m.Devices(tuple(selectors.select(found, request.selector)))
+        if errors and not selectors.matching(found, request.selector or "all"):
+            raise next(iter(errors.values()))
+        problems = {name: encodable(error.message) for name, error in errors.items()}
+        return m.Devices(tuple(selectors.select(found, request.selector)), problems=problems)
 
     async def stop(self, caller: Caller, request: m.Stop) -> m.Done:
         caller.require_trust("stop it")

@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from compiled.base.text import encodable
+from compiled.errors import UnservableError
 from compiled.version import __version__
+from compiled_daemon.base.blocking import look_up
 from compiled_daemon.base.counters import Counters
-from compiled_daemon.base.folders import Folders
+from compiled_daemon.base.folders import FULL_BYTES, Folders
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.build.dask.overflow import Overflow
 from compiled_daemon.build.queues import Queues
+from compiled_daemon.model import resources
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.store.binaries import Binaries
 from compiled_daemon.store.database.sqlite import Database
@@ -67,7 +70,12 @@ class Status:
             "uptime": round(time.monotonic() - self._started),
         }
 
-    def values(self, caller: Caller) -> dict[str, Any]:
+    async def values(self, caller: Caller) -> dict[str, Any]:
+        try:
+            full = await look_up(self._folders.free_bytes) < FULL_BYTES
+            problems = list(self._problems(full))
+        except UnservableError as error:
+            problems = [f"{error.message}; set COMPILED_CACHE_DIR to a local disk"]
         queues, now = self._queues, time.monotonic()
         builds = [
             {
@@ -94,14 +102,16 @@ class Status:
             "confined": self._config.now.confine
             and self._config.now.isolation == "process"
             and landlock_version() > 0,
-            "problems": list(map(encodable, self._problems())),
+            "problems": list(map(encodable, problems)),
+            "landlock": str(landlock_version()),
+            "tighter_limits": resources.tighter_than(caller.pid),
         }
         return self._counters.values() | self.gauges() | about
 
-    def _problems(self) -> Iterator[str]:
+    def _problems(self, disk_is_full: bool) -> Iterator[str]:
         if self._database.problem:
             yield f"{self._database.problem}; restore it or move it aside, and restart the daemon"
-        if self._pool.disk_full():
+        if disk_is_full:
             yield f"the disk of {self._folders.cache} is full; free some space"
         elif self._binaries.store_problem:
             yield f"{self._binaries.store_problem}; check the folder's owner and mode"

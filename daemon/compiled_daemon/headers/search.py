@@ -6,7 +6,6 @@ them tries. The worker's driver then searches a copy of those places in its own 
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -20,13 +19,13 @@ from compiled.config import Limits
 from compiled.errors import UnservableError
 from compiled.protocol.files import ANY_KIND
 from compiled.protocol.records import File
+from compiled_daemon.base.blocking import by_size
 
 Reader = Callable[[Sequence[bytes]], Awaitable[Sequence[File | None]]]
 
 # Roots are numbered. The include folders follow these.
 GIVEN, WORKING, ABSOLUTE, FIRST_FOLDER = range(4)
 ROOT_ALIAS = b".compiled-root"  # stands for "/" in the snapshot
-_LARGE = 1 << 18
 _scans: LRUCache[bytes, Scan] = LRUCache(8192)
 
 
@@ -76,10 +75,10 @@ class Headers(NamedTuple):
 
 
 async def scanned(text: bytes, what: bytes, digest: bytes | None = None) -> Scan:
-    digest = digest or hashlib.sha256(text).digest()
+    digest = digest or await by_size(len(text), lambda: hashlib.sha256(text).digest())
     result = _scans.get(digest)
     if result is None:
-        result = await asyncio.to_thread(scan, text) if len(text) > _LARGE else scan(text)
+        result = await by_size(len(text), lambda: scan(text))
         _scans[digest] = result
     if result.obstacle:
         reason, detail = result.obstacle

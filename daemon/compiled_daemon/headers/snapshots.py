@@ -18,6 +18,7 @@ from compiled.compilers.scan import scan
 from compiled.config.routines import check_name_expressions
 from compiled.errors import UnservableError
 from compiled.protocol.records import File
+from compiled_daemon.base.blocking import by_size
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.headers import mirror
 from compiled_daemon.headers import search as headers
@@ -57,7 +58,10 @@ class Snapshots:
         """Files are read anew each time. Only the work on unchanged bytes is saved."""
         # A dictionary hashes and compares bytes several times faster than SHA-256 reads them.
         digest = await asyncio.to_thread(_sha256, source) if len(source) > _LARGE else None
-        given = digest_of(search.given) if search.given else ""
+        given = ""
+        if search.given:
+            size = sum(map(len, search.given.values()))
+            given = await by_size(size, lambda: digest_of(search.given))
         key = caller.uid, backend, digest or source, options, given, search.working_folder, names
         known: dict[bytes, File | None] = {}
         if last := self._last.get(key):
@@ -80,7 +84,10 @@ class Snapshots:
         scanned = await headers.scanned(source, b"the source", digest)
         scanned = scanned._replace(names_itself=names_itself or scanned.names_itself)
         found = await headers.gather(scanned, search, read, self._config.now.limits)
-        job, renames = mirror.arrange(backend, source, options, search, found)
+        size = len(source) + sum(len(file.content) for file in found.looked.values() if file)
+        job, renames = await by_size(
+            size, lambda: mirror.arrange(backend, source, options, search, found)
+        )
         if compiler.searches_system and (unsure := found.tested_absent):
             text = f"the compiler's own folders may have {os.fsdecode(min(unsure))}"
             raise UnservableError(text, reason="system-header")
@@ -88,7 +95,7 @@ class Snapshots:
         shadowed = bool(compiler.toolkit_names and (found.absent or found.tested_absent))
         shadowed = shadowed and await headers.shadows(compiler.toolkit_names, search, read)
         job = msgspec.structs.replace(job, names=names, without_toolkit=shadowed)
-        snapshot = Snapshot(job, digest_of(job), renames, needed)
+        snapshot = Snapshot(job, await by_size(size, lambda: digest_of(job)), renames, needed)
         if _size(snapshot) <= _REMEMBERED_BYTES:
             self._last[key] = snapshot
         return snapshot

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Sequence
 
@@ -40,7 +41,7 @@ class Caller:
     async def read(
         self, paths: Sequence[bytes], piece: tuple[int, int] | None = None
     ) -> Sequence[File | None]:
-        return tuple(files.read(path, piece) for path in paths)
+        return await asyncio.to_thread(lambda: tuple(files.read(path, piece) for path in paths))
 
     async def tell(self, news: m.Message) -> None:
         """Send a message that does not end the request."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from compiled.compilers.driver_cache import is_plain
 from compiled.protocol.records import KernelInfo, Record
 
 
@@ -56,6 +57,7 @@ class Entry(NamedTuple):
         return self.with_files(other.files) if same and other.files.keys() - self.files else None
 
     def with_files(self, added: Mapping[str, bytes]) -> Entry:
-        files = {**self.files, **added}
+        """A path that would make the stored entry unreadable is left out."""
+        files = {**self.files, **{path: added[path] for path in added if is_plain(path)}}
         sizes = {path: len(content) for path, content in files.items()}
         return self._replace(files=files).with_meta(files=sizes)

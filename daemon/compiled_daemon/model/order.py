@@ -10,6 +10,7 @@ from typing import NamedTuple
 from compiled.compilers.job import Job
 from compiled.config.routines import Part
 from compiled.protocol.records import Launch
+from compiled_daemon.base.blocking import by_size
 from compiled_daemon.model.entry import Label
 from compiled_daemon.model.keys import binary_digest, digest_of
 from compiled_daemon.model.target import Target
@@ -61,8 +62,8 @@ class Order(NamedTuple):
     launches: tuple[Launch, ...] = ()  # These are set if a pin is served.
 
     @classmethod
-    def of(cls, job: Job, target: Target, label: Label, pid: int = 0) -> Order:
-        content = digest_of(job)
+    async def of(cls, job: Job, target: Target, label: Label, pid: int = 0) -> Order:
+        content = await by_size(job.size, lambda: digest_of(job))
         return cls(binary_digest(target.compiler, content), content, job, target, label, pid)
 
     @property

@@ -21,6 +21,7 @@ class Profile(NamedTuple):
     library: bytes = b""  # load this driver alone
     generation: int = 0  # of the drivers' files
     background: bool = False
+    stack: int = 0  # its stack limit, if that is not the daemon's
     guest: int | None = None  # another user, whose sources no other worker sees
 
 

@@ -98,10 +98,10 @@ class RecordedBuilds:
         )
 
     async def _order(self, caller: Caller, recipe: Recipe, target: Target) -> Order:
-        job, details = self._recipes.job(recipe.content), recipe.details
+        job, details = await self._recipes.job(recipe.content), recipe.details
         if job is None:
             raise UnservableError("its recipe was evicted")
-        order = Order.of(
+        order = await Order.of(
             job, target, Label(recipe.uid, details.routine, details.precision), caller.pid
         )
         return order._replace(parameters=details.parameters, naming=Naming((), details.renames))
@@ -142,7 +142,11 @@ class RecordedBuilds:
         stale = []
         for recipe in await self._recipes.outdated(view.profile.backend, drivers):
             details = recipe.details
-            if details.platform in platforms and (own or details.environment == environment):
+            names_its_own = any(
+                each.startswith(view.backend.libraries_variable) for each in details.environment
+            )
+            is_replaced = details.environment == environment or (own and not names_its_own)
+            if details.platform in platforms and is_replaced:
                 with contextlib.suppress(RequestError):  # the new compiler dropped its architecture
                     stale.append((recipe, await self._targets(DAEMON, details, environment)))
         if not stale:

@@ -99,7 +99,7 @@ class PrewarmRunner:
         try:
             with self._misses.counting(DAEMON):
                 entry, origin = await self._builder.obtain(plan, priority, cost=cost)
-            if not (self._binaries.on_disk(plan.digest) or await self._binaries.store(entry)):
+            if not (await self._binaries.on_disk(plan.digest) or await self._binaries.store(entry)):
                 raise UnservableError("built, but not stored: the disk or `max_size` has no room")
             if self._tier and origin in ("memory", "disk"):
                 await self._tier.offer(entry)

@@ -54,10 +54,19 @@ class Usage:
         self.memory += memory
 
 
+class Observer(Protocol):
+    """Hears of clients. It may close their connections, to make way for another daemon."""
+
+    def client_connected(self, peer: sockets.Peer) -> None: ...
+    def client_needs_workers(self, peer: sockets.Peer) -> None: ...
+    def client_is_newer(self, peer: sockets.Peer) -> None: ...
+
+
 class Host(Protocol):
     """What a connection needs of the server that accepted it."""
 
     handlers: Handlers
+    observer: Observer
     draining: bool
 
     @property
@@ -120,6 +129,7 @@ class Connection(asyncio.Protocol):
         self._server = server
         self._decoder = codec.Decoder(m.TO_DAEMON, _GREETING_SIZE)
         self._greeted = False
+        self._has_built = False
         self._turns = asyncio.Semaphore(_OTHERS_AT_ONCE)
         self._unread = 0  # refusals since the client last read
         self._progress = time.monotonic()
@@ -135,6 +145,7 @@ class Connection(asyncio.Protocol):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # most binaries in one write
         self.peer = sockets.peer(sock)
         self._usage = self._server.admit(self)
+        self._server.observer.client_connected(self.peer)
         if self._usage.connections > (most := self._limits.connections):
             self.close(_over(f"{most} connections", "connections"))
 
@@ -214,6 +225,9 @@ class Connection(asyncio.Protocol):
 
     def _receive(self, request_id: int, message: m.Message | ProtocolError) -> None:
         exchange = self.open.get(request_id)
+        if not self._has_built and isinstance(message, m.Build | m.Prewarm | m.GetDevices):
+            self._has_built = True
+            self._server.observer.client_needs_workers(self.peer)
         if not self._greeted:
             self._greet(message)
         elif isinstance(message, m.Files):
@@ -247,7 +261,10 @@ class Connection(asyncio.Protocol):
             raise message
         if not isinstance(message, m.Hello):
             raise ProtocolError("the first message must be hello")
-        if message.version != m.PROTOCOL_VERSION:
+        if message.version > m.PROTOCOL_VERSION:
+            # The refusal goes first, or the client would not learn the cause.
+            asyncio.get_running_loop().call_soon(self._server.observer.client_is_newer, self.peer)
+        if not m.FIRST_VERSION <= message.version <= m.PROTOCOL_VERSION:
             raise ProtocolError(
                 f"the client speaks protocol {message.version}, and this daemon "
                 f"({__version__}) protocol {m.PROTOCOL_VERSION}; restart it with `compiled stop`",

@@ -6,13 +6,13 @@ import asyncio
 import contextlib
 import operator
 import os
-import resource
 import signal
 import time
 from typing import NamedTuple
 
 from compiled import config as configs
 from compiled.base import settings
+from compiled.base.sockets import Peer
 from compiled.base.text import one_line
 from compiled.config import Config
 from compiled.errors import CompiledError
@@ -21,12 +21,15 @@ from compiled_daemon.base.folders import Folders
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
-from compiled_daemon.server import systemd
+from compiled_daemon.model.caller import OWNER
+from compiled_daemon.server import inheritance, systemd
 from compiled_daemon.server.address import Address, Inherited
+from compiled_daemon.server.installation import Installation
 from compiled_daemon.server.listener import Server
 from compiled_daemon.server.parts import Parts
 
 _ON_DEMAND_IDLE_SECONDS = 600
+_LOOK_SECONDS = 1
 _FIXED_AT_START = ("group", "metrics", "remote", "dask", "cache.read_only")
 
 
@@ -37,8 +40,6 @@ class StartOptions(NamedTuple):
 
 
 async def serve(config: Config, arguments: StartOptions) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     sock = systemd.inherited_socket()
     # A client's daemon is that user's alone, whatever /etc/compiled says of the system's.
     group = None if arguments.on_demand else config.group
@@ -78,10 +79,11 @@ class Lifecycle:
         arguments: StartOptions,
     ) -> None:
         self._config = config
+        self._installation = Installation()
         self._parts = parts
         self._address = address
         self._arguments = arguments
-        self._server = Server(config, parts.handlers)
+        self._server = Server(config, parts.handlers, self)
         self._stopping = parts.shutdown.wanted
         self._stopped = parts.shutdown.finished
         self._draining: asyncio.Task[None] | None = None
@@ -103,6 +105,7 @@ class Lifecycle:
             self._parts.background.start(self._parts.prewarmer.at_start())
         watches = Tasks()
         watches.start(self._watch_idleness())
+        watches.start(self._watch_installation())
         watches.start(self._parts.recorded.follow_drivers(at_start=not self._arguments.on_demand))
         if self._parts.tier:
             watches.start(self._parts.tier.check())
@@ -169,6 +172,35 @@ class Lifecycle:
         # closed, and starts the next daemon.
         self._let_go()
         server.hang_up()
+        self._stopping.set()
+
+    async def _watch_installation(self) -> None:
+        while not await asyncio.to_thread(self._installation.has_changed):
+            await asyncio.sleep(_LOOK_SECONDS)
+        self._make_way("its installation has changed or is gone")
+
+    def client_connected(self, peer: Peer) -> None:
+        if self._arguments.on_demand and inheritance.share_cpus(peer.pid):
+            self._config.count_cpus()
+
+    def client_needs_workers(self, peer: Peer) -> None:
+        if self._is_replaceable_by(peer) and inheritance.is_freer(peer.pid):
+            self._make_way("a client has looser limits, or a higher priority, than it inherited")
+
+    def client_is_newer(self, peer: Peer) -> None:
+        if self._is_replaceable_by(peer):
+            self._make_way("a client speaks a newer protocol")
+
+    def _is_replaceable_by(self, peer: Peer) -> bool:
+        return self._arguments.on_demand and peer.uid == OWNER
+
+    def _make_way(self, why: str) -> None:
+        """Finishes what has begun and exits, while the next client starts a new daemon."""
+        log.info("making way for a new daemon, since %s", why)
+        self._let_go()
+        for connection in list(self._server.connections):
+            if not connection.open:
+                connection.close()
         self._stopping.set()
 
     def _let_go(self) -> None:

@@ -13,11 +13,12 @@ from compiled.config import Limits
 from compiled.protocol import messages as m
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.server.address import BACKLOG
-from compiled_daemon.server.connection import Connection, Handlers, Usage
+from compiled_daemon.server.connection import Connection, Handlers, Observer, Usage
 
 
 class Server:
-    def __init__(self, config: LiveConfig, handlers: Handlers) -> None:
+    def __init__(self, config: LiveConfig, handlers: Handlers, observer: Observer) -> None:
+        self.observer = observer
         self.handlers = handlers
         self._config = config
         self.connections: set[Connection] = set()

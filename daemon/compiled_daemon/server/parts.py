@@ -45,6 +45,7 @@ from compiled_daemon.store.database.schema import tuning_database
 from compiled_daemon.store.database.user_data import UserData
 from compiled_daemon.store.programs import Programs
 from compiled_daemon.store.remote.tier import open_tier
+from compiled_daemon.worker.blame import Blame
 from compiled_daemon.worker.pool import WorkerPool
 
 
@@ -66,7 +67,7 @@ class Parts:
         )
         user_data = UserData(database)
         self._recipes = recipes = Recipes(folders, config)
-        self._binaries = binaries = Binaries(folders.cache, lower, config, counters, pins.digests)
+        self._binaries = binaries = Binaries(folders, lower, config, counters, pins.digests)
         programs = Programs(config)
         tier, tier_off = open_tier(config.now.remote, counters)
         self.tier = tier
@@ -75,14 +76,25 @@ class Parts:
         routines = RoutineBook(config)
         planner = Planner(routines, inventory, Snapshots(config), parameters, runtimes, pins)
         queues = Queues(config.budget)
-        config.follow(lambda: queues.resize(config.budget))
+        config.follow_budget(lambda: queues.resize(config.budget))
         dask = config.now.dask
         self._overflow = overflow = Overflow(dask, queues, counters) if dask.scheduler else None
         builder = Builder(
-            config, binaries, programs, recipes, tier, queues, pool, overflow, counters
+            config,
+            binaries,
+            programs,
+            recipes,
+            tier,
+            queues,
+            Blame(pool, folders),
+            folders,
+            overflow,
+            counters,
         )
         self.flights = builder.flights
-        self._filler = filler = DriverCacheFiller(config, binaries, pool, queues, counters, tier)
+        self._filler = filler = DriverCacheFiller(
+            config, folders, binaries, pool, queues, counters, tier
+        )
         misses = MissLog(recipes, counters)
 
         runner = PrewarmRunner(builder, binaries, recipes, tier, filler, misses)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
+import functools
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from cachetools import LRUCache
 
+from compiled_daemon.base.blocking import DISK_SECONDS, by_size, look_up
 from compiled_daemon.base.counters import Counters
+from compiled_daemon.base.folders import Folders
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
@@ -18,8 +22,10 @@ from compiled_daemon.model.entry import Entry, Label, Meta
 from compiled_daemon.store import entry_file as entries
 from compiled_daemon.store.disk import Disk, Stored
 from compiled_daemon.store.entry_file import DamagedError
+from compiled_daemon.store.refusals import Refusals
 
 _TOUCH_SECONDS = 10
+_ROOM_BYTES = 256 << 20  # what is freed on a full disk, unless that is over half of the store
 _MAX_LABELS = 256
 _LOW_WATER = 0.9  # of the limit, so that a full store is not scanned for each new entry
 
@@ -27,20 +33,22 @@ _LOW_WATER = 0.9  # of the limit, so that a full store is not scanned for each n
 class Binaries:
     def __init__(
         self,
-        folder: Path,
+        folders: Folders,
         read_only: Iterable[Path],
         config: LiveConfig,
         counters: Counters,
         pinned: Callable[[], set[str]],
     ) -> None:
-        self.disk = Disk(folder)
+        self._folders = folders
+        self.disk = Disk(folders.cache)
         self.lower = [Disk(each) for each in read_only]
         self._pinned = pinned
         self.disk_bytes = 0
         self.disk_entries = 0
         self._counters = counters
         self._gone: LRUCache[str, str] = LRUCache(4096)
-        self._refusals: LRUCache[str, int] = LRUCache(1024)
+        self.refusals = Refusals()
+        self._may_make_room = True
         self._uses: dict[str, float] = {}
         self._tasks = Tasks()
         self._trimming = asyncio.Lock()
@@ -64,7 +72,7 @@ class Binaries:
             if (data := await disk.read(digest)) is None:
                 continue
             try:
-                entry = entries.decode(data, digest)
+                entry = await by_size(len(data), functools.partial(entries.decode, data, digest))
             except DamagedError as error:
                 log.warning("ignoring %s: %s", disk.path(digest), error)
                 await self.remove([digest], "damaged")
@@ -74,10 +82,11 @@ class Binaries:
         return None
 
     def _disks(self, digest: str) -> list[Disk]:
-        return [self.disk] if digest in self._refusals else [self.disk, *self.lower]
+        return [self.disk] if digest in self.refusals else [self.disk, *self.lower]
 
-    def on_disk(self, digest: str) -> bool:
-        return any(disk.size_of(digest) is not None for disk in self._disks(digest))
+    async def on_disk(self, digest: str) -> bool:
+        disks = self._disks(digest)
+        return await look_up(lambda: any(disk.size_of(digest) is not None for disk in disks))
 
     async def get(self, digest: str) -> tuple[Entry | None, str]:
         if entry := self.in_memory(digest):
@@ -89,16 +98,20 @@ class Binaries:
             self.memory[entry.meta.digest] = entry
 
     async def add(self, entry: Entry) -> None:
-        if await self.store(entry):
-            self._counters.add("stores")
+        async def write() -> None:
+            if await self.store(entry):
+                self._counters.add("stores")
+
+        # Its callers wait for the write, but not for a disk that hangs.
+        await asyncio.wait([self._tasks.start(write())], timeout=DISK_SECONDS)
         self._remember(entry)
 
     async def store(self, entry: Entry) -> bool:
         """Write to disk, and say whether that worked. A build succeeds either way."""
-        digest, data = entry.meta.digest, entries.encode(entry)
+        digest, data = entry.meta.digest, await by_size(entry.size, lambda: entries.encode(entry))
         if len(data) > self._config.now.cache.max_size and digest not in self._pinned():
             return False
-        before = self.disk.size_of(digest)
+        before = await asyncio.to_thread(self._prepare_write, digest)
         try:
             try:
                 await self.disk.write(digest, data)
@@ -114,12 +127,18 @@ class Binaries:
                 log.warning("%s", problem)
             self.store_problem = problem
             return False
-        self.store_problem = ""
+        self.store_problem, self._may_make_room = "", True
         self.disk_bytes += len(data) - (before or 0)
         self.disk_entries += before is None
         if self.disk_bytes > self._config.now.cache.max_size and not self._trimming.locked():
             await self._trim()
         return True
+
+    def _prepare_write(self, digest: str) -> int | None:
+        """Returns the size of the file that will be replaced."""
+        with contextlib.suppress(OSError):
+            self._folders.restore()
+        return self.disk.size_of(digest)
 
     def used(self, entry: Entry, label: Label) -> None:
         if not self._uses:
@@ -150,7 +169,7 @@ class Binaries:
 
     async def _rewrite(self, entry: Entry) -> None:
         async with self._writing:  # in order, and never after a removal
-            if self.disk.size_of(entry.meta.digest) is not None:
+            if await asyncio.to_thread(self.disk.size_of, entry.meta.digest) is not None:
                 await self.store(self.in_memory(entry.meta.digest) or entry)
 
     async def flush(self) -> None:
@@ -199,43 +218,51 @@ class Binaries:
         stored = await asyncio.to_thread(lambda: [each.digest for each in self.disk.scan()])
         digests = {*stored, *self.memory} - self._pinned()
         await self.remove(digests, "removed")
-        self._refusals.clear()
+        self.refusals.clear()
         return len(digests)
 
-    async def refuse(self, digest: str) -> None:
-        """A driver would not load this binary. It gets one more build."""
-        if self.in_memory(digest) or self.on_disk(digest):
+    async def refuse(self, digest: str, pid: int) -> None:
+        """The driver in the process `pid` would not load this binary."""
+        if (self.in_memory(digest) or await self.on_disk(digest)) and self.refusals.add(
+            digest, pid
+        ):
             self.memory.pop(digest, None)
-            self._refusals[digest] = self._refusals.get(digest, 0) + 1
             await self.remove([digest], "refused")
-
-    def refusals(self, digest: str) -> int:
-        return self._refusals.get(digest, 0)
 
     def why_absent(self, digest: str) -> str:
         return self._gone.pop(digest, "new")
 
     async def make_room(self) -> None:
-        """The disk is full: give up the older half."""
-        await self._trim(share=0.5)
+        """The disk is full, so some of the oldest entries go.
 
-    async def _trim(self, share: float = 1.0) -> None:
+        Other programs may be filling it. Only if a store has succeeded since does more go.
+        """
+        if self._may_make_room:
+            self._may_make_room = False
+            await self._trim(making_room=True)
+        else:
+            async with self._trimming:  # Another miss may be at it.
+                pass
+
+    async def _trim(self, making_room: bool = False) -> None:
         """Count what is on disk, and evict the least recently used if that is too much."""
         async with self._trimming:
             uses = dict(self._uses)
             self.disk_bytes, self.disk_entries, victims = await asyncio.to_thread(
-                self._measure, uses, self._pinned(), share
+                self._measure, uses, self._pinned(), making_room
             )
             await self._remove(victims, "evicted")
             self._counters.add("evictions", len(victims))
 
     def _measure(
-        self, uses: dict[str, float], pinned: set[str], share: float
+        self, uses: dict[str, float], pinned: set[str], making_room: bool
     ) -> tuple[int, int, list[str]]:
         total = count = 0
         for each in self.disk.scan():
             total, count = total + each.size, count + 1
-        limit = min(self._config.now.cache.max_size, total * share)
+        limit: float = self._config.now.cache.max_size
+        if making_room:
+            limit = min(limit, max(total / 2, total - _ROOM_BYTES))
         victims: list[str] = []
         if total > limit:
             excess = total - limit * _LOW_WATER

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import aiofiles
 import aiofiles.os
 
+from compiled_daemon.base.blocking import look_up
 from compiled_daemon.model.entry import Meta
 from compiled_daemon.store import entry_file as entries
 from compiled_daemon.store.entry_file import DamagedError
@@ -44,8 +45,8 @@ class Disk:
             return None
 
     async def read(self, digest: str) -> bytes | None:
-        if self.size_of(digest) is None:
-            return None  # with no wait for a thread, misses reach the queues in their order
+        if await look_up(lambda: self.size_of(digest)) is None:
+            return None
         try:
             async with aiofiles.open(self.path(digest), "rb", buffering=0) as file:
                 return await file.read()

@@ -6,14 +6,25 @@ import argparse
 import os
 import resource
 import socket
+import sys
 from pathlib import Path
 
+from compiled import compilers
 from compiled.base import libraries
 from compiled.protocol import codec
 from compiled.protocol import messages as m
+from compiled_daemon.model import resources
 from compiled_daemon.worker import confine
 from compiled_daemon.worker.compiler import Compiler
 from compiled_daemon.worker.messages import TO_WORKER, Probe
+
+
+def _restart_with_stack(size: int) -> None:
+    """The kernel makes room for the stack when a program starts."""
+    _, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    soft = resource.RLIM_INFINITY if size == resources.UNLIMITED else size
+    resource.setrlimit(resource.RLIMIT_STACK, (soft, hard))
+    os.execv(sys.executable, [each for each in sys.orig_argv if not each.startswith("--stack=")])
 
 
 def main() -> None:
@@ -22,10 +33,14 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("library", type=os.fsencode)
     parser.add_argument("--background", action="store_true")
+    parser.add_argument("--guest", action="store_true", help="it builds for another user")
+    parser.add_argument("--stack", type=int, help="raise the stack limit to this")
     parser.add_argument("--hide", type=Path, action="append", help="confine, and hide this")
     given = parser.parse_args()
 
     libraries.die_with_parent()
+    if given.stack:
+        _restart_with_stack(given.stack)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     confine.yield_to_hits()
     if given.background:
@@ -41,7 +56,12 @@ def main() -> None:
             assert isinstance(frame.message, m.Message)
             # Before a client's first byte reaches the compiler. The device says where that lies.
             if hidden and (device := getattr(frame.message, "device", None)):
-                confine.confine(given.scratch, device.files, hidden)
+                # Landlock's first version denies every move from one folder to another.
+                hinders = confine.landlock_version() == 1 and compilers.get(
+                    given.backend
+                ).moves_files(device)
+                files = *device.files, *device.watched
+                confine.confine(given.scratch, files, hidden, landlock=given.guest or not hinders)
                 hidden = None
             link.sendall(codec.encode(frame.id, compiler.answer(frame.message)))
             if frame.message == Probe(warm_up=True):

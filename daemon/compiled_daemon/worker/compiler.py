@@ -25,6 +25,7 @@ from compiled_daemon.worker.messages import (
     Compiled,
     LearnClblast,
     MakeLaunchCode,
+    Ping,
 )
 
 _TRIPWIRE = "compiled_header_is_not_in_the_snapshot"
@@ -38,6 +39,8 @@ class Compiler:
 
     def answer(self, message: m.Message) -> m.Message:
         try:
+            if isinstance(message, Ping):
+                return m.Done()
             if isinstance(message, LearnClblast):
                 programs = self._backend.clblast_programs(message.device, message.options)
                 return ClblastPrograms(tuple(programs))

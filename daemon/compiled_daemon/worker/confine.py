@@ -62,12 +62,17 @@ def lower_priority() -> None:
         _syscall(machine[2], 1, 0, 3 << 13)  # this process, in the idle class
 
 
-def confine(scratch: Path, driver_files: Iterable[bytes], hidden: Sequence[Path]) -> None:
+def confine(
+    scratch: Path, driver_files: Iterable[bytes], hidden: Sequence[Path], *, landlock: bool = True
+) -> None:
     """From now on this thread and what it starts can write only in `scratch`, read only the
-    system's and the driver's software, never read `hidden`, and connect to nothing."""
+    system's and the driver's software, never read `hidden`, and connect to nothing.
+
+    Without `landlock`, only the last of these holds.
+    """
     _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     _forbid_connections()
-    if not (version := landlock_version()):
+    if not (landlock and (version := landlock_version())):
         return
     known = (1 << _RIGHTS_BY_ABI.get(version, 16)) - 1
     # File rights; TCP; and signals and abstract sockets outside the domain.
@@ -100,7 +105,12 @@ def _matching(patterns: Iterable[str]) -> Iterator[Path]:
 def _software(driver_files: Iterable[bytes]) -> Iterator[Path]:
     yield from _matching(_SYSTEM + _SETTINGS + _DISTRIBUTION)
     yield from map(Path, (sys.prefix, sys.base_prefix, *filter(None, sys.path)))
-    for name in "PATH", "LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH":
+    # In an environment that is made of links, each package may lie anywhere.
+    for name, module in list(sys.modules.items()):
+        if "." not in name and (file := getattr(module, "__file__", None)):
+            real = Path(file).resolve()
+            yield real.parent if hasattr(module, "__path__") else real
+    for name in "PATH", "LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH", "PYOPENCL_HOME":
         for folder in os.environ.get(name, "").split(":"):
             if folder.startswith("/"):
                 yield _installation(Path(folder))

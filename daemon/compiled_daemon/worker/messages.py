@@ -8,6 +8,10 @@ from compiled.protocol import messages as m
 from compiled.protocol.records import Device
 
 
+class Ping(m.Message, frozen=True):
+    """Answered by Done, once the worker has started."""
+
+
 class Probe(m.Message, frozen=True):
     warm_up: bool = False  # after the answer, get ready for builds
 
@@ -49,5 +53,5 @@ class ClblastPrograms(m.Message, frozen=True):
     programs: tuple[tuple[str, str, bytes, bytes], ...]  # routine, precision, source, options
 
 
-TO_WORKER = (Probe, Compile, MakeLaunchCode, CompareBinaries, LearnClblast)
+TO_WORKER = (Ping, Probe, Compile, MakeLaunchCode, CompareBinaries, LearnClblast)
 FROM_WORKER = (m.Devices, Compiled, ClblastPrograms, m.DriverFiles, m.Done, m.Failure)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from compiled import compilers
@@ -18,9 +19,11 @@ from compiled_daemon.base.folders import Folders
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.model.target import Profile
+from compiled_daemon.worker.environment import search_path
 from compiled_daemon.worker.process import ProcessWorker, ThreadWorker, Worker
 
-_SPARE_BYTES = 2 << 20
+# After these, another worker may do better.
+_WORKERS_OWN = ("worker-stalled", "worker-lost")
 
 
 class WorkerPool:
@@ -36,6 +39,7 @@ class WorkerPool:
         self._busy: set[Worker] = set()
         self._idle: dict[Worker, tuple[Profile, asyncio.TimerHandle]] = {}
         self._closed = False
+        self._lends_libraries = False
         config.follow(self.retire_idle)
 
     def __len__(self) -> int:
@@ -44,14 +48,22 @@ class WorkerPool:
     async def call(
         self, profile: Profile, message: m.Message, limits: Limits | None = None
     ) -> m.Message:
-        """The worker's answer. Raises its error, or says that it crashed or was stopped."""
+        """Returns the worker's answer. Raises its error, or says that it crashed or was stopped."""
+        lend = self._lends_libraries
         try:
             answer = await self._attempt(profile, self._take(profile), message, limits)
-        except CompilerCrashError as error:
-            # An earlier build, or a kill from outside, may be to blame. A new worker tells.
-            self._counters.add("crashes")
+        except (CompilerCrashError, UnservableError) as error:
+            # An earlier build, or a signal from outside, may be to blame. A new worker tells.
+            if isinstance(error, CompilerCrashError):
+                self._counters.add("crashes")
+            elif error.reason == "worker-start" and not lend and b"LD_LIBRARY_PATH" in self._own:
+                lend = True  # The interpreter, or a package, may need the daemon's libraries.
+            elif error.reason not in _WORKERS_OWN:
+                raise
             log.warning("%s; trying again in a new worker", error.message)
-            answer = await self._attempt(profile, self._new(profile), message, limits)
+            worker = self._new(profile, lend_libraries=lend)
+            answer = await self._attempt(profile, worker, message, limits)
+            self._lends_libraries |= lend
         if isinstance(answer, m.Failure):
             raise answer.error()
         return answer
@@ -64,6 +76,10 @@ class WorkerPool:
         finally:
             if worker in self._idle:
                 self._retire(worker)
+
+    def finds_program(self, name: bytes) -> bool:
+        """Whether it is on a worker's PATH. This blocks."""
+        return bool(shutil.which(name, path=os.fsdecode(search_path(self._own))))
 
     def has_idle(self, profile: Profile) -> bool:
         return any(its == profile for its, _ in self._idle.values())
@@ -78,9 +94,9 @@ class WorkerPool:
             answer = await asyncio.wrap_future(call)
         except BaseException as error:
             worker.kill()
-            call.add_done_callback(lambda _: worker.close())
+            self._threads.submit(_close_after, call, worker)
             if isinstance(error, OSError | ProtocolError):
-                raise UnservableError(f"no worker: {error}", reason="worker-error") from None
+                raise UnservableError(f"a worker was lost: {error}", reason="worker-lost") from None
             raise
         finally:
             self._busy.discard(worker)
@@ -94,12 +110,6 @@ class WorkerPool:
             self._retire(next(iter(self._idle)))
         return answer
 
-    def disk_full(self) -> bool:
-        try:
-            return shutil.disk_usage(self._folders.cache).free < _SPARE_BYTES
-        except OSError:
-            return False  # somebody removed the cache, and it will be made anew
-
     def _take(self, profile: Profile) -> Worker:
         # The latest first, so that those not needed reach their idle time.
         for worker, (its, timer) in reversed(self._idle.items()):
@@ -109,7 +119,9 @@ class WorkerPool:
                 return worker
         return self._new(profile)
 
-    def _new(self, profile: Profile, *, disposable: bool = False) -> Worker:
+    def _new(
+        self, profile: Profile, *, disposable: bool = False, lend_libraries: bool = False
+    ) -> Worker:
         if self._closed:
             raise UnservableError("the daemon is stopping", reason="stopping")
         # The daemon has one environment, and cannot load a driver a second time.
@@ -124,7 +136,13 @@ class WorkerPool:
         ):
             return ThreadWorker(profile, self._scratch)
         self._counters.add("workers_started")
-        return ProcessWorker(profile, self._scratch, self._own, self._hidden())
+        return ProcessWorker(
+            profile,
+            self._folders,
+            self._own,
+            self._hidden(),
+            lend_libraries=lend_libraries or self._lends_libraries,
+        )
 
     def _hidden(self) -> list[Path]:
         """What a confined worker must not read, even if it lies among the software."""
@@ -150,3 +168,9 @@ class WorkerPool:
         self.retire_idle()
         for worker in self._busy:
             worker.kill()
+
+
+def _close_after(call: Future[m.Message], worker: Worker) -> None:
+    with contextlib.suppress(Exception):
+        call.result()
+    worker.close()

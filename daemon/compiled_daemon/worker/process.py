@@ -12,26 +12,23 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from compiled import compilers
-from compiled.base.units import show_size
-from compiled.compilers.interface import Environment
+from compiled.base.text import last_line
 from compiled.config import Limits
-from compiled.errors import BuildLimitError, CompilerCrashError
+from compiled.errors import CompilerCrashError, UnservableError
 from compiled.protocol import codec
 from compiled.protocol import messages as m
+from compiled_daemon.base.folders import Folders
 from compiled_daemon.model.target import Profile
 from compiled_daemon.worker.compiler import Compiler
-from compiled_daemon.worker.messages import FROM_WORKER, LearnClblast, Probe
+from compiled_daemon.worker.environment import worker_environment
+from compiled_daemon.worker.messages import FROM_WORKER, LearnClblast, Ping, Probe
+from compiled_daemon.worker.watch import Watch
 
 _LOOK_SECONDS = 0.1
-_START_SECONDS = 60  # for a probe, which no build's limit should cut short
-_PAGE = os.sysconf("SC_PAGE_SIZE")
-_NOT_INHERITED = (b"OPENCL_LAYERS", b"COMPILED_", b"NOTIFY_SOCKET", b"LISTEN_", b"CREDENTIALS_")
 
 
 class Worker(Protocol):
@@ -41,52 +38,47 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-def worker_environment(own: Mapping[bytes, bytes], wanted: Environment) -> dict[bytes, bytes]:
-    """The daemon's environment, with the client's values for all that drivers read."""
-    dropped = (*compilers.all_variables(), *_NOT_INHERITED)
-    result = {name: value for name, value in own.items() if not name.startswith(dropped)}
-    result.update(item.partition(b"=")[::2] for item in wanted)
-    # The interpreter itself may need the daemon's folders.
-    paths = (each.get(b"LD_LIBRARY_PATH") for each in (result, own))
-    if joined := b":".join(dict.fromkeys(filter(None, paths))):
-        result[b"LD_LIBRARY_PATH"] = joined
-    ones = b"OPENBLAS_NUM_THREADS", b"COMPILED_DISABLE", b"PYOPENCL_NO_CACHE"
-    return result | dict.fromkeys(ones, b"1")
-
-
-def _resident(pid: int | str) -> int:
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/statm") as file:
-        return int(file.read().split()[1]) * _PAGE
-    return 0
-
-
 class ProcessWorker:
     """A process that starts at the first call."""
 
     def __init__(
-        self, profile: Profile, parent: Path, own: Mapping[bytes, bytes], hidden: Sequence[Path]
+        self,
+        profile: Profile,
+        folders: Folders,
+        own: Mapping[bytes, bytes],
+        hidden: Sequence[Path],
+        *,
+        lend_libraries: bool,
     ) -> None:
         self._hidden = hidden
         self._profile = profile
-        self._parent = parent
+        self._folders = folders
         self._own = own
+        self._lend_libraries = lend_libraries
         self._scratch: Path | None = None
         self._process: subprocess.Popen[bytes] | None = None
+        self._killed = False
         self._link, self._far_end = socket.socketpair()
         self._decoder = codec.Decoder(FROM_WORKER)
         self._builds = 0
         self._first_size = self._size = 0
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        self._parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._scratch = scratch = Path(tempfile.mkdtemp(dir=self._parent))
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        self._folders.restore()
+        self._scratch = scratch = Path(tempfile.mkdtemp(dir=self._folders.scratch))
         profile = self._profile
         command = [sys.executable, "-P", "-m", "compiled_daemon.worker"]
         if profile.background:
             command.append("--background")
+        if profile.guest is not None:
+            command.append("--guest")
+        if profile.stack:
+            command.append(f"--stack={profile.stack}")
         command += (f"--hide={path}" for path in self._hidden)
         command += [profile.backend, str(scratch), os.fsdecode(profile.library)]
-        environment = worker_environment(self._own, profile.environment)
+        environment = worker_environment(
+            self._own, profile.environment, scratch, lend_libraries=self._lend_libraries
+        )
         with open(scratch / "output", "ab") as output, self._far_end:
             return subprocess.Popen(
                 command,
@@ -94,22 +86,39 @@ class ProcessWorker:
                 stdout=output,
                 stderr=output,
                 cwd=scratch,
-                env=environment | dict.fromkeys((b"TMPDIR", b"XDG_CACHE_HOME"), bytes(scratch)),
-                process_group=0,  # so that its linker dies with it, and Ctrl-C spares it
+                env=environment,
+                process_group=0,  # Its linker dies with it, and Ctrl-C spares it.
             )
+
+    def _start(self, limits: Limits) -> None:
+        """Waits until the process has done its imports, so that no source is blamed for those."""
+        try:
+            self._process = self._spawn()
+            if self._killed:
+                self.kill()
+            self._exchange(Ping(), limits)
+        except (OSError, CompilerCrashError) as error:
+            text = f"a worker could not start: {last_line(str(error))}"
+            raise UnservableError(text, reason="worker-start") from None
 
     def call(self, message: m.Message, limits: Limits) -> m.Message:
         if self._process is None:
-            self._process = self._start()
+            self._start(limits)
         assert self._scratch
-        os.truncate(self._scratch / "output", 0)  # what another build printed is not this one's
-        building = not isinstance(message, Probe | LearnClblast)
-        deadline = time.monotonic() + (limits.build_time if building else _START_SECONDS)
+        os.truncate(self._scratch / "output", 0)  # What another build printed is not this one's.
+        return self._exchange(message, limits)
+
+    def _exchange(self, message: m.Message, limits: Limits) -> m.Message:
+        assert self._process
+        building = not isinstance(message, Ping | Probe | LearnClblast)
+        watch = Watch(
+            self._process.pid, limits, building=building, background=self._profile.background
+        )
         unsent = memoryview(codec.encode(1, message))
         poller = select.poll()
+        pause = max(0.001, min(_LOOK_SECONDS, limits.build_time))
         while not (frame := self._decoder.next()):
             poller.register(self._link, select.POLLIN | (select.POLLOUT if unsent else 0))
-            pause = max(0.0, min(_LOOK_SECONDS, deadline - time.monotonic()))
             for _, events in poller.poll(1000 * pause):
                 try:
                     if events == select.POLLOUT:
@@ -120,34 +129,14 @@ class ProcessWorker:
                         raise ConnectionResetError
                 except ConnectionError:
                     raise self._crash() from None
-            self._enforce(limits, deadline, building)
+            watch.look()
         if not isinstance(frame.message, m.Message):
             raise frame.message
         if building:
             self._builds += 1
+            self._size = watch.resident
             self._first_size = self._first_size or self._size
         return frame.message
-
-    def _enforce(self, limits: Limits, deadline: float, building: bool) -> None:
-        assert self._process
-        pid, children = self._process.pid, []
-        with contextlib.suppress(OSError):
-            children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        self._size = _resident(pid) or self._size
-        if building and max([self._size, *map(_resident, children)]) > limits.build_memory:
-            what, key = f"memory limit of {show_size(limits.build_memory)}", "memory"
-        elif time.monotonic() > deadline:
-            what, key = (
-                f"time limit of {limits.build_time if building else _START_SECONDS:g} s",
-                "time",
-            )
-        else:
-            return
-        self.kill()
-        raise BuildLimitError(
-            f"the compiler was stopped at the {what}; `build_{key}` under [limits] raises it",
-            reason=f"{key}-limit",
-        )
 
     def _crash(self) -> CompilerCrashError:
         assert self._process and self._scratch
@@ -170,6 +159,7 @@ class ProcessWorker:
         return bool(grown) or self._builds >= limits.worker_builds
 
     def kill(self) -> None:
+        self._killed = True
         if self._process and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)

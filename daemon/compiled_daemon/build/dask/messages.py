@@ -7,6 +7,9 @@ from compiled.protocol import messages as m
 from compiled.protocol.records import Record
 from compiled_daemon.worker.messages import Compile, Compiled
 
+# The first release whose workers make of a job what today's do. Both ends must agree on it.
+JOB_VERSION = "0.1.0"
+
 
 class ExactCompiler(Record, frozen=True):
     """Names one build of a compiler, under one set of steering variables."""

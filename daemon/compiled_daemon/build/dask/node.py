@@ -18,15 +18,15 @@ from compiled.base.units import Seconds, Size
 from compiled.config import Config, Limits
 from compiled.errors import CompiledError, CompileError, UnservableError
 from compiled.protocol import messages as m
-from compiled.version import __version__
 from compiled_daemon.base.counters import Counters
 from compiled_daemon.base.folders import Folders
 from compiled_daemon.base.live_config import LiveConfig
-from compiled_daemon.build.dask.messages import ExactCompiler, RemoteBuild
+from compiled_daemon.build.dask.messages import JOB_VERSION, ExactCompiler, RemoteBuild
 from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.devices.probes import Probes
 from compiled_daemon.model.caller import DAEMON
 from compiled_daemon.model.target import Target
+from compiled_daemon.worker.blame import Blame
 from compiled_daemon.worker.pool import WorkerPool
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class _Node:
         atexit.register(folders.close)
         config = LiveConfig(Config())
         self._pool = WorkerPool(config, folders, Counters())
+        self._blame = Blame(self._pool, folders)
         self._inventory = Inventory(self._pool, Probes(folders.host), config)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="compiled", daemon=True).start()
@@ -48,7 +49,7 @@ class _Node:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def find(self, wanted: ExactCompiler) -> Target:
-        if wanted.product == __version__:
+        if wanted.product == JOB_VERSION:
             backend = compilers.get(wanted.backend)
             arch = wanted.architecture if backend.by_architecture else None
             view = await self._inventory.view(backend, self._pool.environment, DAEMON)
@@ -64,12 +65,13 @@ class _Node:
             limits = Limits(Seconds(request.build_time), Size(request.build_memory))
             message = msgspec.structs.replace(request.build, device=target.device)
             profile = target.profile._replace(guest=request.guest)
+            answer: m.Message
             try:
-                answer = await self._pool.call(profile, message, limits)
+                answer = await self._blame.compile(profile, message, limits=limits)
             except CompileError as error:
                 answer = m.Failure.of(error)
-            if self._pool.disk_full() or not target.is_current():
-                raise UnservableError("this worker's disk is full, or its driver changed")
+            if not target.is_current():
+                raise UnservableError("this worker's driver changed")
         except CompiledError as error:
             return m.Failure.of(UnservableError(error.message))
         return answer

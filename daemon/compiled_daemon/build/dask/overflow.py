@@ -14,13 +14,17 @@ from compiled.config import Limits
 from compiled.config.fleet import MISSING_EXTRA, Dask
 from compiled.errors import BuildLimitError, CompileError, ConfigError
 from compiled.protocol import messages as m
-from compiled.version import __version__
 from compiled_daemon.base.counters import Counters
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.secrets import check_tls_files
 from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.build.dask.cluster import Cluster
-from compiled_daemon.build.dask.messages import CompilerQuery, ExactCompiler, RemoteBuild
+from compiled_daemon.build.dask.messages import (
+    JOB_VERSION,
+    CompilerQuery,
+    ExactCompiler,
+    RemoteBuild,
+)
 from compiled_daemon.build.queues import Queues, Ticket
 from compiled_daemon.model.target import Target
 from compiled_daemon.worker.messages import Compile, Compiled
@@ -32,7 +36,7 @@ _REST_SECONDS = 10  # for which a worker that lost a build gets no other
 def _compiler_of(target: Target) -> ExactCompiler:
     device = target.device
     return ExactCompiler(
-        __version__, device.backend, device.architecture, target.steering, target.compiler
+        JOB_VERSION, device.backend, device.architecture, target.steering, target.compiler
     )
 
 

@@ -218,10 +218,14 @@ class Recipes:
     def empty(self) -> bool:
         return not self._read("SELECT 1 FROM recipes LIMIT 1")
 
-    def job(self, content: str) -> Job | None:
-        for (packed,) in self._read("SELECT job FROM jobs WHERE content = ?", content):
-            with contextlib.suppress(zlib.error, msgspec.DecodeError):
+    async def job(self, content: str) -> Job | None:
+        def unpack(db: sqlite3.Connection) -> Job | None:
+            for (packed,) in db.execute("SELECT job FROM jobs WHERE content = ?", [content]):
                 return msgspec.msgpack.decode(zlib.decompress(packed), type=Job)
+            return None
+
+        with contextlib.suppress(DatabaseError, zlib.error, msgspec.DecodeError):
+            return await self._database.write(unpack)  # on the writer's thread, as a job is large
         return None
 
     def seconds(self, content: str) -> float:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import sqlite3
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,25 +31,51 @@ class Database:
         self.path = path
         self.problem = ""
         self._thread = ThreadPoolExecutor(1, "database")
+        self._migrations = migrations
+        self._durable = durable
         self._writer: sqlite3.Connection | None = None
-        self._readers: list[sqlite3.Connection] = []
+        self._own_reader: sqlite3.Connection | None = None
+        self._reading = threading.Lock()  # It is held while the reader is used or replaced.
+        self._lower: list[sqlite3.Connection] = []
         try:
-            self._writer = _open(path, migrations, durable)
-            self._readers.append(sqlite3.connect(path))
-        except (sqlite3.Error, DatabaseError) as error:
+            self._connect()
+        except (sqlite3.Error, OSError, DatabaseError) as error:
             self.problem = f"cannot use {path}: {error}"
         for each in lower:
             with contextlib.suppress(sqlite3.Error):
-                self._readers.append(_copy_of(each, migrations))
+                self._lower.append(_copy_of(each, migrations))
+
+    def _connect(self) -> None:
+        self._writer = _open(self.path, self._migrations, self._durable)
+        self._own_reader = sqlite3.connect(self.path, check_same_thread=False)
+        self._file = self.path.stat()
+
+    def _is_removed(self) -> bool:
+        """SQLite would go on writing to a file that has no name, and all would be lost."""
+        try:
+            return not os.path.samestat(self._file, self.path.stat())
+        except FileNotFoundError:
+            return True
+
+    def _begin_anew(self) -> None:
+        with self._reading:
+            for connection in filter(None, (self._own_reader, self._writer)):
+                connection.close()
+            self._own_reader = None
+        for folder in reversed(self.path.parents):
+            if not folder.exists():
+                folder.mkdir(mode=0o700, exist_ok=True)
+        self._connect()
 
     def read(self, query: str, *values: object) -> list[Row]:
         """The rows of this file, then those of each lower one."""
         rows: list[Row] = []
-        for reader in self._readers:
-            try:
-                rows += reader.execute(query, values).fetchall()
-            except sqlite3.Error as error:
-                raise DatabaseError(f"cannot read {self.path}: {error}") from None
+        try:
+            with self._reading:
+                for reader in filter(None, (self._own_reader, *self._lower)):
+                    rows += reader.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise DatabaseError(f"cannot read {self.path}: {error}") from None
         return rows
 
     async def write(self, change: Callable[[sqlite3.Connection], T]) -> T:
@@ -57,10 +85,15 @@ class Database:
             if self._writer is None:
                 raise DatabaseError(self.problem)
             try:
+                if self._is_removed():
+                    self._begin_anew()
                 with self._writer:
                     self._writer.execute("BEGIN IMMEDIATE")
-                    return change(self._writer)
-            except (sqlite3.Error, OverflowError) as error:
+                    result = change(self._writer)
+                if self._is_removed():
+                    raise OSError("it was removed meanwhile")
+                return result
+            except (sqlite3.Error, OSError, OverflowError) as error:
                 raise DatabaseError(f"cannot write {self.path}: {error}") from None
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
@@ -70,7 +103,7 @@ class Database:
 
     def close(self) -> None:
         self._thread.shutdown()
-        for connection in (*self._readers, self._writer):
+        for connection in (self._own_reader, *self._lower, self._writer):
             if connection:
                 connection.close()
 

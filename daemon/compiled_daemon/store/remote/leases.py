@@ -36,7 +36,7 @@ class Leases:
         self.tasks = Tasks()
         self._link = link
         self._config = config
-        self._awaited: dict[str, asyncio.Event] = {}
+        self._awaited: dict[asyncio.Event, str] = {}
         self._watcher: asyncio.Task[None] | None = None
 
     async def claim(self, key: str, *, unless: str | None) -> Lease | None:
@@ -73,23 +73,23 @@ class Leases:
 
     async def wait(self, key: str, seconds: float) -> None:
         """Returns when nobody holds the lease, the store fails, or the time is up."""
-        event = self._awaited[key] = asyncio.Event()
+        event = asyncio.Event()
+        self._awaited[event] = key
         if self._watcher is None or self._watcher.done():
             self._watcher = self.tasks.start(self._watch())
         try:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(event.wait(), seconds)
         finally:
-            if self._awaited.get(key) is event:
-                del self._awaited[key]
+            del self._awaited[event]
 
     async def _watch(self) -> None:
         """Asks once for all the leases that this daemon waits for."""
         while awaited := dict(self._awaited):
             holders: Sequence[bytes | None] = [None] * len(awaited)
             with contextlib.suppress(UnavailableError):
-                holders = await self._link.call(lambda store: store.holders(list(awaited)))
-            for event, holder in zip(awaited.values(), holders, strict=True):
+                holders = await self._link.call(lambda store: store.holders(list(awaited.values())))
+            for event, holder in zip(awaited, holders, strict=True):
                 if holder in (None, _FAILED):
                     event.set()
             await asyncio.sleep(_LOOK_SECONDS)

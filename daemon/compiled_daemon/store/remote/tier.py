@@ -15,6 +15,7 @@ from cachetools import LRUCache
 
 from compiled.config.fleet import Remote
 from compiled.errors import ConfigError, DeniedError, UnavailableError
+from compiled_daemon.base.blocking import by_size
 from compiled_daemon.base.counters import Counters
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
@@ -93,7 +94,7 @@ class Tier:
         with contextlib.suppress(DamagedError):
             if content := await asyncio.to_thread(seal.unseal, self._secret, key, sealed):
                 self._rejected.pop(digest, None)
-                return entries.decode(content, digest)
+                return await by_size(len(content), lambda: entries.decode(content, digest))
         if not self._counters.remote_rejected:
             log.warning("%s is altered, or sealed with another secret; ignoring it", key)
         self._counters.add("remote_rejected")
@@ -157,7 +158,10 @@ class Tier:
     async def _store(self, entry: Entry) -> bool:
         if self.config.read_only:
             return False
-        key, content = self._key("entry", entry.meta.digest), entries.encode(entry.with_labels(()))
+        key, content = (
+            self._key("entry", entry.meta.digest),
+            await by_size(entry.size, lambda: entries.encode(entry.with_labels(()))),
+        )
         try:
             async with self._turns:
                 sealed = await asyncio.to_thread(seal.seal, self._secret, key, content)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
+import ssl
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, parse_qsl, unquote, urlencode, urlsplit
 
 from compiled.config.fleet import MISSING_EXTRA, Remote
 from compiled.errors import ConfigError
@@ -56,19 +57,18 @@ class Redis(Store):
         self._config = config
         self._refusal = redis.ResponseError
         self._expiry = ("PX", _milliseconds(config.expiry)) if config.expiry else ()
-        files = {
-            "ca_certs": config.ca_file,
-            "certfile": config.cert_file,
-            "keyfile": config.key_file,
-        }
-        options: dict[str, Any] = {f"ssl_{name}": path for name, path in files.items() if path}
+        options: dict[str, Any] = {}
         if config.password_file:
             options["password"] = os.fsdecode(read_secret(config.password_file))
+        query = parse_qsl(url.query)
+        plain = urlencode([item for item in query if not item[0].startswith("ssl_")])
+        if tls := url.scheme == "rediss":
+            options["connection_class"] = _connection_with(_tls_context(config, dict(query)))
         given = url.password, unquote(url.password or ""), options.get("password")
         self.secrets = [*filter(None, given), *parse_qs(url.query).get("password", ())]
         try:
             self._redis: Any = redis.asyncio.Redis.from_url(
-                config.url,
+                url._replace(scheme="redis", query=plain).geturl() if tls else config.url,
                 retry=Retry(NoBackoff(), 1),  # A connection may be from before a restart.
                 socket_timeout=None,
                 max_connections=1 << 14,
@@ -129,6 +129,33 @@ class Redis(Store):
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+
+def _tls_context(config: Remote, query: Mapping[str, str]) -> ssl.SSLContext:
+    """redis-py's own trusts the system's authorities too, and before 6.0 checks no host name."""
+    demands = {"none": ssl.CERT_NONE, "optional": ssl.CERT_OPTIONAL, "required": ssl.CERT_REQUIRED}
+    if (demand := demands.get(query.get("ssl_cert_reqs", "required"))) is None:
+        raise ConfigError(f"`ssl_cert_reqs` in its `url` must be one of {', '.join(demands)}")
+    try:
+        context = ssl.create_default_context(cafile=query.get("ssl_ca_certs") or config.ca_file)
+        if certificate := query.get("ssl_certfile") or config.cert_file:
+            context.load_cert_chain(certificate, query.get("ssl_keyfile") or config.key_file, "")
+    except OSError as error:
+        raise ConfigError(f"cannot use its TLS files: {error}") from None
+    checks_name = query.get("ssl_check_hostname", "").lower() not in ("0", "f", "false", "n", "no")
+    context.check_hostname = checks_name and demand != ssl.CERT_NONE
+    context.verify_mode = demand
+    return context
+
+
+def _connection_with(context: ssl.SSLContext) -> type:
+    from redis.asyncio import Connection
+
+    class Secured(Connection):
+        def _connection_arguments(self) -> Mapping[str, Any]:
+            return {**super()._connection_arguments(), "ssl": context}
+
+    return Secured
 
 
 def connect(config: Remote) -> Store:

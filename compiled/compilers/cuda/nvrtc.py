@@ -1,0 +1,91 @@
+"""Calls NVRTC through ctypes, so that any copy of the library will do."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+from compiled.compilers.rtc import SOURCE_NAME
+from compiled.errors import UnservableError
+
+
+class _BundledHeaders(ctypes.Structure):
+    _fields_ = (("available", c_int), ("sizes", c_size_t * 2), ("numbers", c_int * 3))
+
+
+class Library:
+    def __init__(self, path: bytes) -> None:
+        self.path = path
+        try:
+            self._nvrtc = ctypes.CDLL(os.fsdecode(path))
+            self._nvrtc.nvrtcGetErrorString.restype = c_char_p
+        except (OSError, AttributeError) as error:
+            raise UnservableError(f"cannot load NVRTC: {error}", reason="no-compiler") from None
+        major, minor = c_int(), c_int()
+        self._nvrtc.nvrtcVersion(byref(major), byref(minor))
+        self.version = f"{major.value}.{minor.value}"
+        # The wheel of 13.0 does not look for its built-in functions beside itself.
+        for each in path, os.path.realpath(path):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(
+                    str(Path(os.fsdecode(each)).with_name(f"libnvrtc-builtins.so.{self.version}"))
+                )
+                break
+
+    def architectures(self) -> list[int]:
+        count = c_int()
+        self._nvrtc.nvrtcGetNumSupportedArchs(byref(count))
+        numbers = (c_int * count.value)()
+        self._nvrtc.nvrtcGetSupportedArchs(numbers)
+        return list(numbers)
+
+    def has_bundled_headers(self) -> bool:
+        """Newer versions carry the toolkit's headers in their own files."""
+        info, query = _BundledHeaders(), getattr(self._nvrtc, "nvrtcGetBundledHeadersInfo", None)
+        return bool(query and not query(byref(info), None) and info.available)
+
+    def install_headers(self, folder: Path) -> None:
+        why = c_char_p()
+        if self._nvrtc.nvrtcInstallBundledHeaders(os.fsencode(folder), 0, byref(why)):
+            text = f"cannot unpack NVRTC's headers: {os.fsdecode(why.value or b'')}"
+            raise UnservableError(text, reason="worker-error")
+
+    @contextlib.contextmanager
+    def program(self, source: bytes, names: Sequence[bytes] = ()) -> Iterator[Program]:
+        handle = c_void_p()
+        self._nvrtc.nvrtcCreateProgram(byref(handle), source, SOURCE_NAME, 0, None, None)
+        try:
+            for expression in names:
+                self._nvrtc.nvrtcAddNameExpression(handle, expression)
+            yield Program(self._nvrtc, handle)
+        finally:
+            self._nvrtc.nvrtcDestroyProgram(byref(handle))
+
+
+class Program:
+    def __init__(self, nvrtc: ctypes.CDLL, handle: c_void_p) -> None:
+        self._nvrtc = nvrtc
+        self._handle = handle
+
+    def compile(self, options: Sequence[bytes]) -> str:
+        """Returns the name of the error, or nothing after a success."""
+        listed = (c_char_p * len(options))(*options)
+        status = self._nvrtc.nvrtcCompileProgram(self._handle, len(options), listed)
+        return str(self._nvrtc.nvrtcGetErrorString(status).decode()) if status else ""
+
+    def output(self, kind: str) -> bytes:
+        size = c_size_t()
+        self._nvrtc[f"nvrtcGet{kind}Size"](self._handle, byref(size))
+        data = ctypes.create_string_buffer(size.value)
+        if size.value:
+            self._nvrtc[f"nvrtcGet{kind}"](self._handle, data)
+        return data.raw
+
+    def lowered_name(self, expression: bytes) -> str:
+        name = c_char_p()
+        self._nvrtc.nvrtcGetLoweredName(self._handle, expression, byref(name))
+        return (name.value or b"").decode()
