@@ -97,7 +97,8 @@ class Daemon:
         return moved if len(moved) > 1 else moved[0]
 
     def workers(self):
-        tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        pid = self.process.pid if self.process else self.stats()["pid"]
+        tasks = Path(f"/proc/{pid}/task").glob("*/children")
         return [int(pid) for each in tasks for pid in each.read_text().split()]
 
     def entry_files(self):
@@ -133,11 +134,15 @@ class Daemon:
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)
 
-    def script(self, code, *arguments, **changes):
-        """Start a Python program that has `cl`, `compiled` and the test helpers."""
-        head = "import sys, pyopencl as cl, compiled\nfrom tests.support import *\n"
+    def script(self, code, *arguments, before=(), python=sys.executable, **changes):
+        """Start a Python program that has `cl`, `compiled` and the test helpers.
+
+        `before` is a command that it runs under.
+        """
+        head = f"import sys, pyopencl as cl, compiled\nsys.path.append({str(ROOT)!r})\n"
+        head += "from tests.support import *\n"
         return subprocess.Popen(
-            [sys.executable, "-c", head + textwrap.dedent(code), *map(str, arguments)],
+            [*map(str, before), python, "-Pc", head + textwrap.dedent(code), *map(str, arguments)],
             env=self.environment(**changes),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -146,6 +151,21 @@ class Daemon:
 
     def python(self, code, *arguments, **changes):
         return output_of(self.script(code, *arguments, **changes))
+
+    def outcome(self, source, options="", **changes):
+        """Builds the expression `source` in a new process, and launches it.
+
+        Returns what the kernel wrote, and "served" or why the process built by itself.
+        """
+        code = f"""
+            import warnings; warnings.simplefilter("ignore")
+            program = compiled.get_or_build(first_context(), {source}, {options!r})
+            print(result_of(program), program.passed_through or "served")
+        """
+        return self.python(code, **changes)
+
+    def last_cause(self):
+        return self.client.why()[0].differences[0]
 
 
 def output_of(process):

@@ -84,12 +84,12 @@ def dask_worker(address, folder, *options, **variables):
     return Server(command, **own | variables)
 
 
-def certificate(folder):
+def certificate(folder, name="localhost"):
     """A self-signed one for loopback, and its key."""
     require(shutil.which("openssl"), "openssl is not installed")
     files = folder / "cert.pem", folder / "key.pem"
     command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -days 2"
-    names = "-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"
+    names = "-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*command.split(), *names, "-out", files[0], "-keyout", files[1]],
         check=True,

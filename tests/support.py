@@ -3,7 +3,10 @@
 import ctypes.util
 import importlib.util
 import os
+import shutil
 import subprocess
+import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -95,6 +98,37 @@ def other_pocl():
     library = os.environ.get("COMPILED_TEST_OTHER_POCL", "")
     require(os.path.exists(library), "COMPILED_TEST_OTHER_POCL names no second libpocl.so")
     return library
+
+
+def intel_cpu():
+    """Intel's CPU runtime. `.ci/run` installs it."""
+    library = os.environ.get("COMPILED_TEST_INTEL", "")
+    require(os.path.exists(library), "COMPILED_TEST_INTEL names no libintelocl.so")
+    return library
+
+
+def other_nvrtc(version):
+    """A folder with the wheels of NVRTC 12.8 or 13.0. `.ci/run` installs both."""
+    folder = Path(os.environ.get("COMPILED_TEST_OTHER_NVRTC", "/nowhere"), version)
+    require(folder.exists(), f"COMPILED_TEST_OTHER_NVRTC names no folder with {version} in it")
+    return folder
+
+
+def linked_environment(folder, *, packages=True):
+    """A virtual environment with a copy of our packages and links to all others.
+
+    Returns its interpreter and its site-packages. Without `packages` it is empty.
+    """
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (site,) = Path(folder).glob("lib/*/site-packages")
+    if packages:
+        for each in Path(sysconfig.get_path("purelib")).iterdir():
+            if "compiled" not in each.name:
+                (site / each.name).symlink_to(each)
+        shutil.copytree(ROOT / "compiled", site / "compiled")
+        shutil.copytree(ROOT / "configs", site / "compiled/configs")
+        shutil.copytree(ROOT / "daemon/compiled_daemon", site / "compiled_daemon")
+    return Path(folder, "bin/python"), site
 
 
 def require_of_kernel(condition, reason):

@@ -43,6 +43,8 @@ _CURES = {
     "worker-start": ("workers", f"repair the daemon's Python environment; {_RESTART}"),
     "worker-stalled": ("workers", "see what stops them, such as a suspended job"),
     "worker-starved": ("workers", "give the daemon more CPU time, or raise `build_time`"),
+    "worker-error": ("workers", _DRIVER_CURE),
+    "daemon-limits": ("workers", _RESTART),
     "worker-lost": ("workers", _RESTART),
     "killed": ("workers", "free some memory, or lower `workers`"),
 }

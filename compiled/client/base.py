@@ -15,6 +15,10 @@ class Policy(NamedTuple):
     fallback: bool
     endpoint: Endpoint
 
+    @property
+    def policy(self) -> Policy:
+        return self
+
 
 class BaseClient:
     """A client's settings. Every call takes them as its first argument."""
@@ -34,11 +38,6 @@ class BaseClient:
         """
         self.endpoint = Endpoint(_absolute(socket), autostart, _absolute(config))
         self.policy = Policy(fallback, self.endpoint)
-
-    @property
-    def fallback(self) -> bool:
-        """Whether this process builds what the daemon cannot serve."""
-        return self.policy.fallback
 
 
 def _absolute(path: str | os.PathLike[str] | None) -> Path | None:

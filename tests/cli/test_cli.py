@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import kernel, write
 
 
@@ -60,3 +62,20 @@ def test_prewarm_shows_a_bar_on_a_terminal(daemon):
     assert b"1/1" in os.read(near, 1 << 16)
     os.close(near)
     os.close(far)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "said"),
+    [
+        (["ls", "--routine", "caf\udce9"], "", "is not valid UTF-8"),
+        (["db", "top", "axpy", "-k", "9" * 23], "", "does not fit in 64 bits"),
+        ([], f'[[routine]]\nname="a"\nsources=["k"]\nparameters={{A={"9" * 23}}}', "64 bits"),
+        ([], '[[routine]]\nname="a"\nsources=["~\\u0000"]', "`routine.sources` holds a NUL"),
+        ([], f'[cache]\nmax_size="{"9" * 400}"', "larger than any disk"),
+        ([], "a=" + "[" * 3000, "nested too deeply"),
+    ],
+    ids=range(6),
+)
+def test_value_that_no_message_can_hold_is_a_plain_error(daemon, arguments, config, said):
+    arguments = arguments or ["prewarm", "--config", write("c.toml", config)]
+    assert said in daemon.cli(*arguments, status=1).stderr

@@ -219,9 +219,9 @@ def test_prewarm_without_a_gpu_and_carry_a_bundle(new_daemon, tmp_path):
 
 
 def test_missing_libraries_are_named_and_opencl_goes_on(new_daemon, tmp_path):
-    write(tmp_path / "cuda/__init__.py", "raise ImportError")
-    write(tmp_path / "sitecustomize.py", "import compiled.compilers.hip as h; h._LIBRARIES.clear()")
-    daemon = new_daemon(PYTHONPATH=f"{tmp_path}:{ROOT}")
+    hide = "from compiled.compilers import cuda, hip; hip._LIBRARIES.clear()\n"
+    write(tmp_path / "sitecustomize.py", hide + "cuda.installation.library = lambda: None")
+    daemon = new_daemon(PYTHONPATH=f"{tmp_path}:{ROOT}:{ROOT}/daemon")
     for file, arch, cure in ("k.cu", "sm_90", "[cuda]"), ("k.hip", "gfx90a", "libamdhip64-5"):
         said = daemon.cli("build", write(tmp_path / file, PLAIN), "--arch", arch, status=1).stderr
         assert cure in said

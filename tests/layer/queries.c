@@ -14,6 +14,8 @@ static cl_uint device_count;
 static cl_program program;
 /* Oclgrind reads attributes from freed memory, crashes on a clone, and rebuilds under kernels. */
 static int for_oclgrind;
+/* Intel takes a released handle for invalid, even while a kernel holds its program. */
+static int for_intel;
 static unsigned char value[1 << 16];
 
 static const char *SOURCE =
@@ -141,6 +143,7 @@ int main(void) {
   clGetPlatformIDs(1, &platform, NULL);
   clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof value, value, NULL);
   for_oclgrind = !strcmp((char *)value, "Oclgrind");
+  for_intel = !strncmp((char *)value, "Intel", 5);
   clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 8, devices, &device_count);
   context = clCreateContext(NULL, device_count, devices, NULL, NULL, NULL);
 
@@ -173,7 +176,7 @@ int main(void) {
   printf("clone: %d\n", status);
   clReleaseProgram(program);
   if (clone) clReleaseKernel(kernel), kernel = clone;
-  show_program("released, but held by a kernel");
+  if (!for_intel) show_program("released, but held by a kernel");
   show_kernel(kernel);
   for (cl_uint i = 0; i < device_count; i++) launch(kernel, devices[i]);
   clReleaseKernel(kernel);

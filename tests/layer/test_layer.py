@@ -18,7 +18,18 @@ from compiled.protocol import codec
 from compiled.protocol import messages as m
 from compiled.protocol.records import KernelInfo
 from compiled_daemon.store import entry_file
-from tests.support import ROOT, kernel, oclgrind, other_pocl, require, slow, wait_until, write
+from tests.daemons import output_of
+from tests.support import (
+    ROOT,
+    intel_cpu,
+    kernel,
+    oclgrind,
+    other_pocl,
+    require,
+    slow,
+    wait_until,
+    write,
+)
 
 SANITIZED = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"
 DRIVERS = {
@@ -26,11 +37,14 @@ DRIVERS = {
     "two-devices": lambda: {"POCL_DEVICES": "pthread pthread"},
     "other-pocl": lambda: {"OCL_ICD_VENDORS": other_pocl()},
     "oclgrind": lambda: {"OCL_ICD_VENDORS": oclgrind()},
+    "intel": lambda: {"OCL_ICD_VENDORS": intel_cpu()},
 }
 
 
 def comparable(result):
-    return re.sub(r"/\S*tempfile\S*?\.cl|<source>", "SOURCE", result.stdout).splitlines()
+    """PoCL calls the source by a temporary name, and Intel by the count of programs so far."""
+    names = r"(?m)/\S*tempfile\S*?\.cl|<source>|(?:^|(?<=from ))\d+(?=:\d+:)"
+    return re.sub(names, "SOURCE", result.stdout).splitlines()
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
@@ -44,6 +58,42 @@ def test_every_query_answers_as_without_the_layer(daemon, c_program, driver):
     daemon.mark()
     assert comparable(daemon.serve(program, **variables)) == expected
     assert daemon.counted("compiles") == 0 and daemon.counted("hits") >= 5
+
+
+def test_extension_function_gets_a_built_program(daemon, c_program):
+    program, intel = c_program("extensions.c"), {"OCL_ICD_VENDORS": intel_cpu()}
+    expected = daemon.direct(program, **intel).stdout
+    assert expected.startswith("variable: 0 4 41\n")
+    assert [daemon.serve(program, **intel).stdout for _ in range(2)] == [expected] * 2
+    assert daemon.counted("compiles", "hits") == (1, 1)
+
+
+@pytest.mark.parametrize("driver", ["pocl", "other-pocl", "oclgrind", "intel"])
+def test_options_mean_what_the_driver_takes_them_to_mean(daemon, c_program, driver):
+    write("a/v.h", "#define V 1"), write("b/v.h", "#define V 2"), write("c d/v.h", "#define V 3")
+    source = write("k.cl", kernel("V + N", '#include "v.h"\n#ifndef N\n#define N 0\n#endif'))
+    forms = '-I"a" -Ib', '-I "a" -Ib', '-I "c d" -Ib', "-I'a' -Ib", "-Ia\t-DN=10 -Ib", "-Ia\n -Ib"
+    forms += '-Ib -D "N=10"', '-Ib -DN="10 + 10"', "-I=a -Ib", "-Ia -D N=10"
+    command, variables = [c_program("options.c"), source, *forms], DRIVERS[driver]()
+    assert daemon.serve(*command, **variables).stdout == daemon.direct(*command, **variables).stdout
+    assert daemon.counted("compiles") >= 1
+
+
+@pytest.mark.parametrize(("driver", "value"), [("pocl", "0"), ("other-pocl", "off")])
+def test_with_pocls_cache_off_a_release_takes_nothing_from_another_process(daemon, driver, value):
+    variables = DRIVERS[driver]() | daemon.new_driver_cache() | {"POCL_KERNEL_CACHE": value}
+    variables |= daemon.json("env")
+    code = """
+        program = cl.Program(first_context(), kernel(7)).build()
+        print(flush=True), sys.stdin.read()
+        print(result_of(program))
+        del program
+    """
+    waiting = daemon.script(code, **variables)
+    waiting.stdout.readline()
+    assert daemon.python(code, **variables) == "7"
+    assert output_of(waiting) == "7"
+    assert daemon.counted("compiles", "hits", "passed_through") == (1, 1, 0)
 
 
 def test_declarations_match_the_real_headers(c_program):

@@ -6,7 +6,7 @@ import pyopencl as cl
 import pytest
 
 import compiled
-from tests.support import kernel, result_of
+from tests.support import intel_cpu, kernel, result_of, write
 
 
 def test_same_program_comes_back_without_asking(daemon, context):
@@ -79,3 +79,27 @@ def test_global_cache_is_per_context(context):
     cache = compiled.ProgramCache.for_context(context)
     assert compiled.ProgramCache.for_context(cl.CommandQueue(context).context) is cache
     assert compiled.ProgramCache.for_context(cl.Context(context.devices)) is not cache
+
+
+def test_list_is_read_as_pyopencl_reads_it_unless_a_folder_has_that_name(daemon, context):
+    write("inc/v.h", "#define V 1"), write("old -Dirs/v.h", "#define V 2")
+    source = kernel("V + N", '#include "v.h"')
+    assert result_of(compiled.get_or_build(context, source, ["-I", "inc -DN=10"])) == 11
+    assert daemon.client.compile(source, ["-I", "inc -DN=10"]).origin == "memory"
+    assert result_of(compiled.get_or_build(context, source, ["-I", "old -Dirs", "-DN=10"])) == 12
+
+
+def test_argument_info_of_a_hit_on_intel(daemon):
+    code = """
+        import warnings; warnings.simplefilter("ignore")
+        context, names = first_context(), ("NAME", "TYPE_NAME", "ADDRESS_QUALIFIER")
+        direct = cl.Program(context, kernel(1)).build()
+        for program in compiled.get_or_build(context, kernel(1)), direct:
+            print([program.k.get_arg_info(0, getattr(cl.kernel_arg_info, each)) for each in names])
+    """
+    served, direct = daemon.python(code, OCL_ICD_VENDORS=intel_cpu()).splitlines()
+    assert served == direct and "'out'" in served and daemon.counted("compiles") == 1
+
+
+def test_source_that_is_not_utf8(daemon, context):
+    assert result_of(compiled.get_or_build(context, b"// caf\xe9" + kernel(6).encode())) == 6

@@ -163,4 +163,4 @@ def test_old_names_give_the_same_modules():
 def test_client_that_the_release_pickled_works(daemon, released):
     code = "import pickle; print(pickle.dumps(compiled.Client(fallback=False)).hex())"
     with pickle.loads(bytes.fromhex(daemon.python(code, **released))) as client:
-        assert (client.fallback, client.compile(kernel(1)).origin) == (False, "compiled")
+        assert (client.policy.fallback, client.compile(kernel(1)).origin) == (False, "compiled")

@@ -34,7 +34,7 @@ def send_builds(requests: Sequence[m.Build]) -> Steps[list[m.Reply]]:
 def check_fallback(client: BaseClient, failure: m.Failure) -> None:
     """Raise the failure unless a build in this process may do better."""
     error = failure.error()
-    if isinstance(error, CompileError | RequestError) or not client.fallback:
+    if isinstance(error, CompileError | RequestError) or not client.policy.fallback:
         raise error
     log.info("building in this process: %s", failure.message)
 

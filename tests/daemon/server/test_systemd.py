@@ -1,8 +1,10 @@
 """The units, `compiled install-service`, and the daemon under real service managers."""
 
 import contextlib
+import fnmatch
 import json
 import os
+import re
 import shlex
 import shutil
 import site
@@ -15,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from compiled import compilers
 from tests.support import ROOT, kernel, require, require_of_kernel, slow, wait_until, write
 
 SHIPPED = ROOT / "systemd"
@@ -342,3 +345,14 @@ def test_the_system_units_under_a_system_manager(machine, odd_python):
         assert building.result() == "compiled"
     assert machine.show("Result") == "success"
     assert "Traceback" not in machine.journal()
+
+
+def test_system_unit_allows_every_device_that_a_worker_may_open():
+    unit = (ROOT / "systemd/system/compiled.service").read_text()
+    allowed = [
+        re.sub("char-|/dev/", "", each) for each in re.findall(r"DeviceAllow=(\S+) rw", unit)
+    ]
+    for name in compilers.names():
+        for node in compilers.get(name).device_nodes:
+            assert fnmatch.filter(allowed, {"dri": "drm"}.get(node, node)), node
+    assert re.search("(?m)^After=.*modprobe@nvidia_uvm", unit)

@@ -1,5 +1,6 @@
 """A daemon that several accounts share. Every Linux has `nobody` and `daemon`."""
 
+import contextlib
 import grp
 import json
 import os
@@ -15,7 +16,15 @@ import pytest
 
 import compiled
 from compiled_daemon.worker.confine import landlock_version
-from tests.support import kernel, require_of_kernel, require_root, write
+from tests.support import (
+    kernel,
+    other_pocl,
+    require_compiler,
+    require_of_kernel,
+    require_root,
+    wait_until,
+    write,
+)
 
 # PyOpenCL's folder may lie where the accounts cannot look, and these sources do not need it.
 HEAD = """
@@ -24,16 +33,22 @@ type(compiled.compilers.get("opencl")).implied_options = lambda self, given: giv
 """
 
 
-@pytest.fixture
-def shared(new_daemon):
+@contextlib.contextmanager
+def sharing(new_daemon, **variables):
     require_root()
     folder = Path(tempfile.mkdtemp())
     folder.chmod(0o755)
     group = grp.getgrgid(pwd.getpwnam("nobody").pw_gid).gr_name
-    daemon = new_daemon(f'group = "{group}"', folder=folder)
+    daemon = new_daemon(f'group = "{group}"', folder=folder, **variables)
     yield daemon
     daemon.close()
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def shared(new_daemon):
+    with sharing(new_daemon) as daemon:
+        yield daemon
 
 
 def acting(daemon, account, code, **variables):
@@ -146,6 +161,28 @@ def test_nothing_from_a_user_reaches_outside_the_snapshot(shared):
     assert acting(shared, "nobody", code, OCL_ICD_VENDORS="/tmp/mine.so") == acting(
         shared, "nobody", code
     )
+
+
+def test_worker_that_loaded_a_users_code_is_not_used_again(new_daemon):
+    with sharing(new_daemon, OCL_ICD_VENDORS=other_pocl()) as shared:
+        build = "result = client.compile({!r}, '-cl-std=CL2.0', export=False).origin"
+        assert acting(shared, "nobody", build.format(kernel(1))) == "compiled"
+        before = set(shared.workers())
+        with_variable = kernel("counter++", "global int counter = 3;")
+        assert acting(shared, "nobody", build.format(with_variable)) == "compiled"
+        wait_until(lambda: len(before - set(shared.workers())) == 1)
+
+
+def test_shared_daemon_loads_no_compiler_that_a_user_installed(shared):
+    library = private(shared, "nobody", "libnvrtc.so.13", "not what it claims to be")
+    code = f"""
+        from compiled.compilers import cuda
+        from compiled.protocol.records import LoadedFile
+        cuda.Cuda.find_library = lambda self: LoadedFile.at({bytes(library)!r})
+        result = client.compile("", backend="cuda", arch="sm_80").origin
+    """
+    require_compiler("cuda")
+    assert "neither root nor its owner installed it" in acting(shared, "nobody", code)
 
 
 def test_read_that_the_scanner_misses_is_stopped_by_the_kernel(daemon, new_daemon, tmp_path):

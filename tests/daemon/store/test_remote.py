@@ -163,6 +163,23 @@ def test_secret_comes_from_a_file_or_the_tier_stays_off(node, redis, tmp_path):
         assert build(each, kernel(1)).origin == "remote"
 
 
+def test_tls_checks_the_host_name_and_trusts_only_the_given_authority(new_daemon, keep, tmp_path):
+    """The certificate is for the address, and for no name."""
+    (tmp_path / "other").mkdir()
+    (cert, key), (other, _) = certificate(tmp_path, "a-server"), certificate(tmp_path / "other")
+    files = "--tls-cert-file", cert, "--tls-key-file", key, "--tls-auth-clients", "no"
+    port = keep(Redis(tmp_path, *files, tls=True)).port
+    for host, authority, errors in (
+        ("127.0.0.1", cert, 0),
+        ("localhost", cert, 1),
+        ("127.0.0.1", other, 1),
+    ):
+        config = f'[remote]\nurl = "rediss://{host}:{port}"\nca_file = "{authority}"'
+        daemon = new_daemon(config, COMPILED_REMOTE_SECRET=SECRET, SSL_CERT_FILE=cert)
+        daemon.client.compile(kernel(1), export=False)
+        assert daemon.counted("remote_errors") == errors, (host, authority)
+
+
 def test_tls_and_passwords_which_no_report_shows(node, keep, tmp_path):
     cert, key = certificate(tmp_path)
     files = "--tls-cert-file", cert, "--tls-key-file", key, "--tls-ca-cert-file", cert

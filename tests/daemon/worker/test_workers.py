@@ -21,6 +21,10 @@ kernel void k(global int *out) { *out = ways(*out); }
 @contextlib.contextmanager
 def frozen_workers(daemon):
     """Holds the builds that begin meanwhile, so that a test can arrange who waits."""
+    if "worker_stall" not in daemon.config.read_text():
+        daemon.stop()
+        write(daemon.config, daemon.config.read_text() + "\n[limits]\nworker_stall = 0")
+        daemon.start()
     daemon.client.compile(kernel(-1), export=False)
     workers = daemon.workers()
     daemon.mark()
