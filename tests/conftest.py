@@ -26,6 +26,8 @@ _home = tempfile.mkdtemp(prefix="compiled-tests-")
 for _name in [name for name in os.environ if name.startswith("COMPILED_")]:
     if not _name.startswith("COMPILED_TEST_"):
         del os.environ[_name]
+# Without bytecode files, each of the many processes would compile our modules anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.update(
     COMPILED_AUTOSTART="0",
     COMPILED_SOCKET=f"{_home}/none.sock",

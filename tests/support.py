@@ -72,7 +72,7 @@ def result_of(program, device=None, name="k"):
     context = program.get_info(cl.program_info.CONTEXT)
     queue = cl.CommandQueue(context, device or context.devices[0])
     out = np.zeros(1, np.int32)
-    buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, out.nbytes)
+    buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=out)
     launchable = cl.Kernel(program, name)
     launchable.set_arg(0, buffer)
     cl.enqueue_nd_range_kernel(queue, launchable, (1,), (1,))

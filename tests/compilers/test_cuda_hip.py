@@ -222,7 +222,8 @@ def test_missing_libraries_are_named_and_opencl_goes_on(new_daemon, tmp_path):
     hide = "from compiled.compilers import cuda, hip; hip._LIBRARIES.clear()\n"
     write(tmp_path / "sitecustomize.py", hide + "cuda.installation.library = lambda: None")
     daemon = new_daemon(PYTHONPATH=f"{tmp_path}:{ROOT}:{ROOT}/daemon")
-    for file, arch, cure in ("k.cu", "sm_90", "[cuda]"), ("k.hip", "gfx90a", "libamdhip64-5"):
-        said = daemon.cli("build", write(tmp_path / file, PLAIN), "--arch", arch, status=1).stderr
-        assert cure in said
+    said = daemon.cli("build", write(tmp_path / "k.cu", PLAIN), "--arch", "sm_90", status=1).stderr
+    assert "[cuda]" in said
+    with pytest.raises(compiled.UnservableError, match="libamdhip64-5"):
+        daemon.client.compile(PLAIN, backend="hip", arch="gfx90a")
     assert daemon.client.devices() and daemon.client.compile(kernel(1)).origin == "compiled"

@@ -1,5 +1,6 @@
 /* Builds and runs `k` from a file: builds FILE [threads | fork | any-shape]. Prints what it wrote. */
 #define CL_TARGET_OPENCL_VERSION 300
+#define CL_USE_DEPRECATED_OPENCL_1_2_APIS /* Oclgrind hangs in the newer call for a queue. */
 #include <CL/cl.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -25,7 +26,7 @@ static void *run(void *result) {
   cl_program program = build();
   cl_kernel kernel = clCreateKernel(program, "k", NULL);
   clReleaseProgram(program);
-  cl_command_queue queue = clCreateCommandQueueWithProperties(context, device, NULL, NULL);
+  cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);
   cl_mem buffer = clCreateBuffer(context, CL_MEM_READ_WRITE, sizeof(int), NULL, NULL);
   clSetKernelArg(kernel, 0, sizeof buffer, &buffer);
   clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &one, any_shape ? NULL : &one, 0, NULL, NULL);

@@ -1,5 +1,6 @@
 /* options FILE OPTIONS...: builds the file with each, and prints the status and what `k` wrote. */
 #define CL_TARGET_OPENCL_VERSION 300
+#define CL_USE_DEPRECATED_OPENCL_1_2_APIS /* Oclgrind hangs in the newer call for a queue. */
 #include <CL/cl.h>
 #include <stdio.h>
 
@@ -12,7 +13,7 @@ int main(int count, char **arguments) {
   clGetPlatformIDs(1, &platform, NULL);
   clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &device, NULL);
   cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
-  cl_command_queue queue = clCreateCommandQueueWithProperties(context, device, NULL, NULL);
+  cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);
   cl_mem buffer = clCreateBuffer(context, CL_MEM_READ_WRITE, sizeof(int), NULL, NULL);
   for (int i = 2; i < count; i++) {
     int result = 0;

@@ -108,9 +108,9 @@ def test_damaged_bundle_changes_nothing(new_daemon, tmp_path):
     assert target.client.get_parameters("axpy").source == "default"
 
 
-def test_other_product_version_warns(daemon):
-    write("b", made_of(bundle.Head("0.0.1")))
-    assert "warning: the bundle is from compiled 0.0.1" in daemon.cli("import", "b").stderr
+def test_newer_product_version_warns(daemon):
+    write("b", made_of(bundle.Head("99.0")))
+    assert "warning: the bundle is from compiled 99.0" in daemon.cli("import", "b").stderr
 
 
 def test_paths_that_cannot_be_used(daemon):

@@ -165,7 +165,7 @@ def test_nothing_from_a_user_reaches_outside_the_snapshot(shared):
 
 def test_worker_that_loaded_a_users_code_is_not_used_again(new_daemon):
     with sharing(new_daemon, OCL_ICD_VENDORS=other_pocl()) as shared:
-        build = "result = client.compile({!r}, '-cl-std=CL2.0', export=False).origin"
+        build = "result = client.compile({!r}, '-cl-std=CL3.0', export=False).origin"
         assert acting(shared, "nobody", build.format(kernel(1))) == "compiled"
         before = set(shared.workers())
         with_variable = kernel("counter++", "global int counter = 3;")

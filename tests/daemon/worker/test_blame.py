@@ -126,7 +126,7 @@ def test_background_build_that_runs_out_of_time_fails_no_client(new_daemon, tmp_
     code += "o.OpenCL.compile = lambda *_, **__: [0 for _ in iter(int, 1) if _]"
     write(tmp_path / "k.cl", kernel(3))
     routine = f'[[routine]]\nname = "r"\nsources = ["{tmp_path}/k.cl"]\n'
-    daemon = with_hook(new_daemon, tmp_path, code, f"[limits]\nbuild_time = 3\n{routine}")
+    daemon = with_hook(new_daemon, tmp_path, code, f"[limits]\nbuild_time = 5\n{routine}")
     wait_until(lambda: "at low priority did not finish" in daemon.log)
     assert daemon.client.compile_routine("r").origin == "compiled"
 
@@ -176,7 +176,7 @@ def test_slow_disk_and_slow_clean_up_do_not_silence_the_daemon(new_daemon, tmp_p
 import os, shutil, time
 def slowly(function, when):
     def call(path, *rest, **more):
-        if os.path.exists("{0}/slow") and when in str(path):
+        if when in str(path) and os.access("{0}/slow", os.F_OK):
             time.sleep(3.5)
         return function(path, *rest, **more)
     return call
