@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -17,6 +18,7 @@ from compiled.errors import RequestError, UnservableError
 from compiled.protocol.records import Device, KernelInfo, LoadedFile, Record
 
 Environment = tuple[bytes, ...]  # sorted NAME=value items
+Observing = Callable[[], AbstractContextManager[object]]
 
 
 class Options(NamedTuple):
@@ -27,6 +29,7 @@ class Options(NamedTuple):
     unsupported: tuple[bytes, ...] = ()  # flags that might read or write files
     debug: bool = False  # the binary will hold file names
     arch: str = ""  # if an option named one; it is not among the flags
+    reads_headers: bool = False  # An option names a header, as -include does.
 
 
 class Product(Record, frozen=True):
@@ -38,6 +41,7 @@ class Product(Record, frozen=True):
     lowered: dict[str, str] = {}  # the symbol of each name expression
     files: dict[str, bytes] = {}  # for the caller's driver cache
     launch_folder: str = ""
+    link_options: bytes = b""  # as the driver reports them
 
 
 class Backend(ABC):
@@ -51,6 +55,9 @@ class Backend(ABC):
     """What its own headers include from each other, and so a caller's include folder can shadow."""
     searches_system: ClassVar = False  # it looks in /usr/include, which no key covers
     reads_bom: ClassVar = True
+    steps: ClassVar[tuple[str, ...]] = ()  # that it can do separately, in place of a whole build
+    path_macros: ClassVar[tuple[bytes, ...]] = ()  # Its own macros that pass __FILE__ on.
+    normalises_paths: ClassVar = False  # It takes ".." out of a path before it looks there.
     example: ClassVar[str] = ""  # the name of an architecture, for messages
     device_nodes: ClassVar[tuple[str, ...]] = ()
     """Patterns for the files below /dev through which its drivers reach their devices."""
@@ -133,6 +140,10 @@ class Backend(ABC):
         """Whether the compiler's identity covers what it finds under this include name."""
         return False
 
+    def own_folders(self) -> list[bytes]:
+        """In a worker, returns the folders of those headers that the compiler's identity covers."""
+        return []
+
     def missing_own_header(self, log: str) -> bool:
         """Whether a failed build may have lacked a header that comes with the compiler."""
         return False
@@ -147,6 +158,10 @@ class Backend(ABC):
         """Returns a stored binary in the form in which a caller with these variables may load
         it."""
         return binary
+
+    def searchable(self, device: Device, folder: bytes) -> bytes:
+        """Returns the folder, or another name for it if this compiler cannot take its own."""
+        return folder
 
     def log_for(
         self, device: Device, log: bytes, job: Job, given: bytes | Sequence[bytes]
@@ -191,13 +206,19 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(
-        self, job: Job, device: Device, *, export: bool = True, may_load: bool = True
+        self,
+        job: Job,
+        device: Device,
+        *,
+        export: bool = True,
+        may_load: bool = True,
+        observing: Observing = nullcontext,
     ) -> Product:
         """Compiles in the current folder, where the job's files must lie already.
 
         With `export`, code is generated for every kernel. Without `may_load`, the compiler must
-        not load what it made, since that runs the source's code. Raises CompileError, with the
-        log, if the compiler rejects the job.
+        not load what it made, since that runs the source's code. All that can read headers
+        must happen inside `observing`. Raises CompileError, with the log, for a rejected job.
         """
 
     def launch_code(

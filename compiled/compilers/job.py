@@ -2,6 +2,18 @@
 
 import msgspec
 
+from compiled.protocol.records import File
+
+
+class Observed(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a job has in place of a snapshot, if its compiler looks for the headers itself."""
+
+    folders: tuple[bytes, ...]  # to search, as the caller spells them
+    working_folder: bool  # Relative paths lead to the caller's files.
+    debug: bool = False  # The output will hold the paths, that of the working folder too.
+    given: dict[bytes, bytes] = {}  # headers that came with the request
+    answers: dict[bytes, File | None] = {}  # to an earlier build's lookups, by path
+
 
 class Job(msgspec.Struct, frozen=True, omit_defaults=True):
     """A source with its options and a copy of its headers, so that it needs only a compiler.
@@ -21,7 +33,15 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True):
     absent: tuple[bytes, ...] = ()  # include names that the caller has nowhere
     names: tuple[bytes, ...] = ()  # name expressions
     without_toolkit: bool = False  # the caller has its own copy of some of those headers
+    observed: Observed | None = None
+    step: str = ""  # "compile" or "link", for a build that is only one of those
+    embedded: tuple[tuple[bytes, bytes], ...] = ()  # names and texts that the compiler is handed
+    inputs: tuple[bytes, ...] = ()  # the binaries to link
 
     @property
     def size(self) -> int:
-        return len(self.source) + sum(len(content) for _, content in self.files)
+        texts = [self.source, *self.inputs, *(text for _, text in self.files + self.embedded)]
+        if self.observed:
+            texts += self.observed.given.values()
+            texts += (file.content for file in self.observed.answers.values() if file)
+        return sum(map(len, texts))

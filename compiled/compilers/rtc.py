@@ -32,11 +32,14 @@ _JOINED = {
 
 class RuntimeCompiler(Backend):
     by_architecture = True
+    path_macros = (b"assert",)
     trial_source = b'extern "C" __global__ void trial(int *out) { *out = 1; }'
     platform: ClassVar[str]
     vendor: ClassVar[str]
     architecture_options: ClassVar[tuple[bytes, ...]]
     supported: ClassVar[bytes]  # a pattern for the options that touch no file
+    takes_value: ClassVar[bytes]  # a pattern for those whose value may be the next word
+    header_options: ClassVar[tuple[bytes, ...]]  # how those begin that lead to headers
     debug: ClassVar[tuple[bytes, ...]]
     loading_variables: ClassVar[tuple[bytes, ...]]
     selecting_variables: ClassVar[tuple[bytes, ...]]
@@ -47,6 +50,8 @@ class RuntimeCompiler(Backend):
         words = iter(split(given))
         flags, folders, arch = [], [], ""
         for word in words:
+            if not word.startswith((b"-D", b"-U", b"-I")):  # One item may hold a name and a value.
+                word = re.sub(rb"^(-[\w-]+) +(?=\S)", rb"\1=", word)
             name, equals, value = word.partition(b"=")
             if name in self.architecture_options:
                 named = (value if equals else next(words, b"?")).decode(errors="replace")
@@ -60,13 +65,28 @@ class RuntimeCompiler(Backend):
                 word = _JOINED.get(name, name) + (value if equals else next(words, b""))
             if word.startswith(b"-I") and word != b"-I":
                 folders.append(word[2:].strip())
+            elif re.fullmatch(self.takes_value, name):
+                flags += self.spelled(name, value if equals else next(words, None))
             else:
-                flags.append(word)
-        unsupported = (
-            f for f in flags if not re.fullmatch(self.supported, f) or HIDDEN_OPTION.search(f)
+                flags += self.spelled(word, None)
+        return Options(
+            flags=tuple(flags),
+            folders=tuple(folders),
+            unsupported=tuple(each for each in flags if not self._supports(each)),
+            debug=any(flag.startswith(self.debug) for flag in flags),
+            arch=arch,
+            reads_headers=any(flag.startswith(self.header_options) for flag in flags),
         )
-        debug = any(flag.startswith(self.debug) for flag in flags)
-        return Options(tuple(flags), tuple(folders), tuple(unsupported), debug, arch)
+
+    def _supports(self, flag: bytes) -> bool:
+        hides_one = flag.startswith((b"-D", b"-U", *self.header_options)) and HIDDEN_OPTION.search(
+            flag
+        )
+        return bool(re.fullmatch(self.supported, flag)) and not hides_one
+
+    @abstractmethod
+    def spelled(self, name: bytes, value: bytes | None) -> list[bytes]:
+        """Returns the flags that stand for an option, in the one form that keys hold."""
 
     def relevant(self, environment: Environment) -> Environment:
         return _matching(environment, (*self.variables, self.libraries_variable))
@@ -79,7 +99,12 @@ class RuntimeCompiler(Backend):
                 raise in_the_caller(name, "makes the compiler write or load files")
             if name.endswith((b"OPTIONS_APPEND", b"APPEND_FLAGS")):
                 extra = self.parse(value.split())
-                if extra.folders or extra.unsupported or scan(value) != Scan():
+                if (
+                    extra.folders
+                    or extra.unsupported
+                    or extra.reads_headers
+                    or scan(value) != Scan()
+                ):
                     raise in_the_caller(name, "holds options that can reach outside the snapshot")
         return result
 

@@ -60,14 +60,33 @@ class Scan(NamedTuple):
         return not self.includes and self.obstacle is None
 
 
+def code_of(text: bytes) -> bytes:
+    """Returns the text with its continued lines joined, and without comments."""
+    return _without_comments(_SPLICE.sub(b"", _with_plain_lines(text)))
+
+
+def clock_macro(text: bytes) -> str:
+    """Returns the name of a macro for the time or the date that the text uses, or nothing."""
+    found = (b"__TIME" in text or b"__DATE" in text) and _CLOCK.search(code_of(text))
+    return found[0].decode() if found else ""
+
+
+def _with_plain_lines(text: bytes) -> bytes:
+    return text.removeprefix(BOM).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _without_comments(text: bytes) -> bytes:
+    return _COMMENT_OR_LITERAL.sub(lambda m: b" " if m[1] or m[2] else m[0], text)
+
+
 def scan(text: bytes) -> Scan:
-    if b"??=" in text or b"??/" in text:
+    if (b"??=" in text or b"??/" in text) and not clock_macro(text):
         return _blocked("trigraph", "uses a trigraph, which compilers read in different ways")
-    raw = text.removeprefix(BOM).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    raw = _with_plain_lines(text)
     spliced = _SPLICE.sub(b"", raw)
     if not any(word in spliced for word in _WORDS):
         return Scan()
-    code = _COMMENT_OR_LITERAL.sub(lambda m: b" " if m[1] or m[2] else m[0], spliced)
+    code = _without_comments(spliced)
     if clock := _CLOCK.search(code):
         return _blocked("time-macro", f"uses {clock[0].decode()}")
     if other := _OTHER_READS.search(code):

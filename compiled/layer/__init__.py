@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import zlib
+from pathlib import Path
 
 from compiled.base import python, settings
 
@@ -20,8 +21,18 @@ def _sources() -> list[str]:
 
 
 def library() -> str:
-    """The one that came with the package, or else one built now. Raises OSError with the cure."""
-    shipped = os.path.join(_FOLDER, _NAME)
+    """Returns the layer for applications. Raises OSError with the cure."""
+    return _find(_NAME, "the layer for applications", settings.chosen_cache_dir())
+
+
+def observer() -> str:
+    """Returns the library through which a worker sees its compiler's lookups. Raises OSError."""
+    return _find("libcompiled-observer.so", "the library that observes headers", None)
+
+
+def _find(name: str, purpose: str, cache: Path | None) -> str:
+    """Returns the library that came with the package, or else one that is built now."""
+    shipped = os.path.join(_FOLDER, name)
     # The dynamic linker splits its list at spaces and colons, and has no way to quote them.
     if os.path.exists(shipped) and not set(shipped) & set(" :"):
         return shipped
@@ -29,9 +40,8 @@ def library() -> str:
     for path in _sources():
         with open(path, "rb") as file:
             checksum = zlib.crc32(file.read(), checksum)
-    cache = settings.chosen_cache_dir()
     folder = cache if cache and not set(str(cache)) & set(" :") else settings.runtime_dir()
-    target = folder / f"layer-{os.uname().machine}-{checksum:08x}" / _NAME
+    target = folder / f"layer-{os.uname().machine}-{checksum:08x}" / name
     if folder != cache:
         settings.make_private(folder)
     if not target.exists():
@@ -40,15 +50,15 @@ def library() -> str:
         if os.path.exists(shipped):
             import shutil
 
-            os.replace(shutil.copy(shipped, f"{target}.{os.getpid()}"), target)
+            os.replace(shutil.copy(shipped, f"{target}.{os.urandom(6).hex()}"), target)
         else:
             from compiled.layer import build
 
             try:
-                build.build(target)
+                build.build(target, name=name)
             except OSError as error:
                 raise OSError(
-                    f"the layer for OpenCL applications cannot be built: {error}; "
+                    f"{purpose} cannot be built: {error}; "
                     "install a C compiler such as gcc, and libc's headers"
                 ) from None
     return str(target)

@@ -1,4 +1,4 @@
-"""Compiles the layer. The packaging hook runs this file too, so it imports nothing of ours."""
+"""Compiles the C libraries. The packaging hook runs this file too, so it imports none of ours."""
 
 from __future__ import annotations
 
@@ -9,21 +9,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 NAME = "libcompiled-layer.so"
+# The folders whose sources make up each library.
+PARTS = {NAME: ("common", "opencl"), "libcompiled-observer.so": ("observer",)}
 FOLDER = Path(__file__).parent
 _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread")
 # nodelete: a loader may close its layers while the application still has their objects.
 _LINKING = ("-Wl,-z,nodelete,-z,defs,-Bsymbolic,--as-needed", "-ldl")
 
 
-def sources() -> list[Path]:
-    return sorted(FOLDER.glob("*/*.[ch]"))
+def sources(name: str = NAME) -> list[Path]:
+    return sorted(path for part in PARTS[name] for path in FOLDER.glob(f"{part}/*.[ch]"))
 
 
-def build(target: Path, flags: Sequence[str] = ()) -> None:
+def build(target: Path, flags: Sequence[str] = (), name: str = NAME) -> None:
     """Raises OSError with the cause."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    partial = target.with_name(f"{target.name}.{os.getpid()}")
-    files = [str(each) for each in sources() if each.suffix == ".c"]
+    partial = target.with_name(f"{target.name}.{os.urandom(6).hex()}")
+    files = [str(each) for each in sources(name) if each.suffix == ".c"]
     command = [*compiler, *_FLAGS, *flags, "-o", str(partial), *files, *_LINKING]
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")

@@ -65,6 +65,9 @@ class Build(Request, frozen=True):
     shapes: Shapes | None = None  # with `routine`: a pin for these wins
     best: bool = False  # add the fastest options measured for `shapes`
     names: tuple[bytes, ...] = ()  # name expressions
+    step: str = ""  # "compile" or "link", for a build that is only one of those
+    embedded: tuple[tuple[bytes, bytes], ...] = ()  # names and texts that the compiler is handed
+    inputs: tuple[bytes, ...] = ()  # the binaries to link
 
 
 class Prewarm(Request, frozen=True):
@@ -207,10 +210,14 @@ class Why(Request, frozen=True):
 
 
 class Files(Message, frozen=True):
-    """Answers NeedFiles, in its order. None stands for a file that is absent."""
+    """Answers NeedFiles, in its order.
+
+    None stands for a file that is absent, and True for one that still has the stamp that was named.
+    """
 
     serial: int
-    files: tuple[File | None, ...]
+    files: tuple[File | bool | None, ...]
+    stamped: bool = False  # The client knows of stamps and folders.
 
 
 class Cancel(Message, frozen=True):
@@ -228,6 +235,8 @@ class NeedFiles(Message, frozen=True):
     serial: int
     paths: tuple[bytes, ...]
     piece: tuple[int, int] | None = None  # only this offset and length of each
+    # With these, folders are reported too. Each is that of the daemon's copy, or empty.
+    stamps: tuple[bytes, ...] | None = None
 
 
 class Data(Message, frozen=True):
@@ -253,6 +262,8 @@ class Welcome(Reply, frozen=True):
     product: str
     pid: int
     variables: dict[str, tuple[bytes, ...]]  # per back end, how the names to send begin
+    # The fields of a Build that the first release would ignore, and so build something else.
+    understands: tuple[str, ...] = ()
 
 
 class Built(Reply, frozen=True):
@@ -273,6 +284,7 @@ class Built(Reply, frozen=True):
     driver_cache: tuple[str, ...] = ()  # where the caller's is: VARIABLE=ending, the first set
     driver_files: tuple[str, ...] = ()  # paths in it that can be had
     launch_folder: str = ""  # in it, where the driver keeps the code for each launch shape
+    link_options: bytes = b""  # what the driver calls the options of a link; some forget them
 
 
 class DriverFiles(Reply, frozen=True):

@@ -104,6 +104,9 @@ class File(Record, frozen=True):
     device: int = 0
     inode: int = 0
     error: str = ""
+    folder: bool = False  # For ".", the content is then the working folder's path.
+    stamp: bytes = b""  # This changes when the file does. It is empty if that is not certain.
+    digest: bytes = b""  # the SHA-256 of the content, which the daemon fills in
 
 
 class Routine(Record, frozen=True):

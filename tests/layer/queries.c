@@ -12,9 +12,11 @@ static cl_context context;
 static cl_device_id devices[8];
 static cl_uint device_count;
 static cl_program program;
-/* Oclgrind reads attributes from freed memory, crashes on a clone, and rebuilds under kernels. */
+/* Oclgrind reads attributes from freed memory, crashes on a clone, rebuilds under kernels, and
+ * exits on a link error. */
 static int for_oclgrind;
-/* Intel takes a released handle for invalid, even while a kernel holds its program. */
+/* Intel takes a released handle for invalid, even while a kernel holds its program, and
+ * has no kernels in a program that once failed. */
 static int for_intel;
 static unsigned char value[1 << 16];
 
@@ -134,6 +136,58 @@ static void build(const char *options) {
   printf("callbacks: %d\n", calls);
 }
 
+static cl_program compile(const char *source, const char *options) {
+  static int calls;
+  const char *names[] = {"inside/w.h"}, *text = "#include \"v.h\"\n#define W (V + 10)\n";
+  cl_program header = clCreateProgramWithSource(context, 1, &text, NULL, NULL);
+  calls = 0;
+  create(source);
+  printf("compile: %d", clCompileProgram(program, 0, NULL, options, 1, &header, names, notified, &calls));
+  printf(", callbacks: %d\n", calls);
+  clReleaseProgram(header);
+  return program;
+}
+
+static cl_program link_programs(const char *options, cl_uint count, const cl_program *inputs) {
+  cl_int status = 1;
+  program = clLinkProgram(context, 0, NULL, options, count, inputs, NULL, NULL, &status);
+  printf("link: %d\n", status);
+  return program;
+}
+
+static void compile_and_link(void) {
+  const char *caller =
+      "#warning a-warning\nint helper(void);\n"
+      "kernel __attribute__((reqd_work_group_size(2, 1, 1)))\n"
+      "void first(global int *out, local float *scratch, const uint n) { out[1] = helper(); }\n";
+  cl_int status;
+  cl_program object = compile("#include \"inside/w.h\"\nint helper(void) { return W + N; }\n", "-I inc -D N=5");
+  show_program("compiled");
+  cl_program library = link_programs("-create-library", 1, &object);
+  show_program("library");
+  cl_program main_part = compile(caller, "-cl-kernel-arg-info");
+  show_program("compiled, with a kernel");
+  if (!for_oclgrind) {
+    clCreateKernel(program, "first", &status);
+    printf("kernel of an object: %d\n", status);
+  }
+  for (int i = 0; i < 2; i++) {
+    link_programs(i ? "" : "-cl-fast-relaxed-math", 2, (cl_program[]){main_part, i ? library : object});
+    show_program("linked");
+    show_binaries();
+    cl_kernel kernel = clCreateKernel(program, "first", NULL);
+    show_kernel(kernel);
+    launch(kernel, devices[0]);
+    clReleaseKernel(kernel);
+    clReleaseProgram(program);
+  }
+  if (!for_oclgrind && link_programs("", 3, (cl_program[]){main_part, object, object})) clReleaseProgram(program);
+  clReleaseProgram(compile("int broken(void) { return undeclared; }", NULL));
+  clReleaseProgram(main_part);
+  clReleaseProgram(library);
+  clReleaseProgram(object);
+}
+
 int main(void) {
   cl_platform_id platform;
   cl_int status;
@@ -174,12 +228,13 @@ int main(void) {
   cl_kernel kernel = clCreateKernel(program, "first", NULL);
   cl_kernel clone = for_oclgrind ? NULL : clCloneKernel(kernel, &status);
   printf("clone: %d\n", status);
-  clReleaseProgram(program);
+  if (!for_intel) clReleaseProgram(program);
   if (clone) clReleaseKernel(kernel), kernel = clone;
-  if (!for_intel) show_program("released, but held by a kernel");
+  show_program("released, but held by a kernel");
   show_kernel(kernel);
   for (cl_uint i = 0; i < device_count; i++) launch(kernel, devices[i]);
   clReleaseKernel(kernel);
+  if (for_intel) clReleaseProgram(program);
 
   create(SOURCE);
   build("-I inc -D N=undeclared");
@@ -187,7 +242,7 @@ int main(void) {
   clCreateKernel(program, "first", &status);
   printf("kernel of a failed program: %d\n", status);
   build("-I inc -D N=2");
-  launch_new(devices[0]);
+  if (!for_intel) launch_new(devices[0]);
   clReleaseProgram(program);
 
   create(SOURCE);
@@ -200,6 +255,8 @@ int main(void) {
   launch_new(devices[0]);
   clReleaseProgram(program);
   clReleaseProgram(object);
+
+  compile_and_link();
   clReleaseContext(context);
   return 0;
 }

@@ -54,10 +54,12 @@ def test_every_query_answers_as_without_the_layer(daemon, c_program, driver):
     expected = comparable(daemon.direct(program, **variables))
     assert "launch: 0, result 42" in expected
     assert comparable(daemon.serve(program, **variables)) == expected
-    assert daemon.counted("compiles", "pass_reasons.separate-compile") == (2, 1)
+    # Intel's objects lose the argument info, so one compile and its links are left to it.
+    left = 4 if driver == "intel" else 0
+    assert daemon.counted("pass_reasons.separate-compile") == left
     daemon.mark()
     assert comparable(daemon.serve(program, **variables)) == expected
-    assert daemon.counted("compiles") == 0 and daemon.counted("hits") >= 5
+    assert daemon.counted("compiles") == 0 and daemon.counted("hits") >= 12 - left
 
 
 def test_extension_function_gets_a_built_program(daemon, c_program):

@@ -76,9 +76,7 @@ class Session:
                 call.on_reply(message)
                 self._fill_window()
             elif isinstance(message, m.NeedFiles):
-                read = (files.read(path, message.piece) for path in message.paths)
-                answer = m.Files(message.serial, tuple(read))
-                self.outgoing += codec.encode(request_id, answer)
+                self.outgoing += codec.encode(request_id, files.answer(message))
             elif isinstance(message, m.Progress | m.Data) and call.on_progress:
                 call.on_progress(message)
 

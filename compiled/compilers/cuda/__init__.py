@@ -6,6 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ import msgspec
 
 from compiled.compilers import rtc
 from compiled.compilers.cuda import installation
-from compiled.compilers.interface import Options, Product
+from compiled.compilers.interface import Observing, Options, Product
 from compiled.compilers.job import Job
 from compiled.compilers.nvvm import NVVM_VARIABLES
 from compiled.compilers.scan import BOM, scan
@@ -24,18 +25,29 @@ if TYPE_CHECKING:
     from compiled.compilers.cuda.nvrtc import Library
 
 _ARCHITECTURE = r"(sm|compute|lto)_(native|\d+)([af]?)"
-_WORDS = (
-    "relocatable-device-code|rdc|device-c|dc|device-w|dw|extensible-whole-program|ewp|"
-    "device-debug|G|generate-line-info|lineinfo|dopt|Ofast-compile|Ofc|maxrregcount|ftz|"
-    "prec-sqrt|prec-div|fmad|use_fast_math|extra-device-vectorization|modify-stack-limit|"
-    "dlink-time-opt|dlto|gen-opt-lto|jump-table-density|jtd|no-cache|frandom-seed|"
-    "no-source-include|std|builtin-move-forward|builtin-initializer-list|disable-warnings|w|"
-    "Werror|warning-as-error|restrict|device-as-default-execution-space|default-device|"
-    "device-int128|device-float128|optimization-info|opt-info|display-error-number|err-no|"
-    "no-display-error-number|no-err-no|diag-error|diag-suppress|diag-warn|brief-diagnostics|brief|"
-    "split-compile|minimal|version-ident|dQ|device-stack-protector"
+# The options of nvrtc.h that write no file and read only headers: those with a value, and others.
+_WITH_VALUE = (
+    "relocatable-device-code|rdc|dopt|Ofast-compile|Ofc|maxrregcount|ftz|prec-sqrt|prec-div|fmad|"
+    "modify-stack-limit|jump-table-density|jtd|frandom-seed|std|builtin-move-forward|"
+    "builtin-initializer-list|Werror|warning-as-error|fmax-errors|optimization-info|opt-info|"
+    "diag-error|diag-suppress|diag-warn|brief-diagnostics|brief|brief-diag|split-compile|"
+    "version-ident|dQ|tile-preview|fdevice-sanitize"
 )
-_FOR_PTXAS = r"(?:-v|--verbose|-O\d|--opt-level=\d|--?warn-[\w-]+|-d[ls]cm=\w+)"
+_WITHOUT_VALUE = (
+    "device-c|dc|device-w|dw|extensible-whole-program|ewp|device-debug|G|generate-line-info|"
+    "lineinfo|use_fast_math|fno-signed-zeros|ffinite-math-only|extra-device-vectorization|"
+    "dlink-time-opt|dlto|gen-opt-lto|optix-ir|no-cache|no-source-include|disable-warnings|w|"
+    "Wreorder|Wconversion|restrict|device-as-default-execution-space|default-device|device-int128|"
+    "device-float128|display-error-number|err-no|no-display-error-number|no-err-no|minimal|"
+    "device-stack-protector|utf-8|enable-tile|simt-only|default-tile|diagnose-implicit-tile-var"
+)
+_FOR_PTXAS = (
+    r"(?:-v|--verbose|-O\d|-w|-Werror|--?warn[\w-]+|-d[ls]cm=\w+|-f[ls]cm=\w+|--disable-[\w-]+|"
+    r"--?(?:opt-level|maxrregcount|maxntid|minnctapersm|register-usage-level|fmad|"
+    r"allow-expensive-optimizations|(?:def|force)-(?:load|store)-cache)[= ]\w+)"
+)
+# A precompiled header only saves time, so these are left out, and the result is the same.
+_PCH = rb"--?(?:pch|pch-(?:dir|verbose|messages)=.*|instantiate-templates-in-pch=.*)"
 
 
 class Cuda(rtc.RuntimeCompiler):
@@ -43,6 +55,7 @@ class Cuda(rtc.RuntimeCompiler):
     platform = "NVRTC"
     vendor = "NVIDIA Corporation"
     reads_bom = False
+    normalises_paths = True
     toolkit_names = (
         *(
             b"cooperative_groups",
@@ -61,9 +74,13 @@ class Cuda(rtc.RuntimeCompiler):
     file_ending = ".cu"
     architecture_options = (b"-arch", b"--gpu-architecture")
     supported = (
-        rf"(?s)-[DU].*|--?(?:{_WORDS})(?:=[\w+,-]+)?"
-        rf"|(?:-Xptxas|--ptxas-options)(?:={_FOR_PTXAS}(?:,{_FOR_PTXAS})*)?|{_FOR_PTXAS}"
+        rf"(?s)-[DU].*|--?(?:{_WITH_VALUE}|{_WITHOUT_VALUE})(?:=[\w+,-]+)?|--pre-include=.+"
+        rf"|(?:-Xptxas|--ptxas-options)(?:=(?:{_FOR_PTXAS}[, ]*)+)?|(?:{_FOR_PTXAS}[, ]*)+"
     ).encode()
+    takes_value = (
+        rf"--?(?:{_WITH_VALUE}|pre-include|include|pch-\w+|instantiate-templates-in-pch)".encode()
+    )
+    header_options = (b"--pre-include=",)
     debug = (b"-G", b"--device-debug", b"-lineinfo", b"--generate-line-info")
     loading_variables = (b"LD_LIBRARY_PATH", b"CUDA_HOME", b"CUDA_PATH")
     selecting_variables = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
@@ -81,6 +98,11 @@ class Cuda(rtc.RuntimeCompiler):
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
         options = super().parse(given)  # NVRTC also takes -I=folder
         return options._replace(folders=tuple(each.removeprefix(b"=") for each in options.folders))
+
+    def spelled(self, name: bytes, value: bytes | None) -> list[bytes]:
+        name = b"--pre-include" if name == b"-include" else name
+        word = name if value is None else name + b"=" + value
+        return [] if re.fullmatch(_PCH, word) else [word]
 
     def find_library(self) -> LoadedFile | None:
         return rtc.loaded_library("nvrtcVersion", installation.NAMES) or installation.library()
@@ -100,6 +122,14 @@ class Cuda(rtc.RuntimeCompiler):
 
     def own_header(self, name: bytes) -> bool:
         return True  # NVRTC looks in no folder but those that it is given
+
+    def own_folders(self) -> list[bytes]:
+        library = self._library()
+        return (
+            []
+            if library.has_bundled_headers()
+            else [*map(bytes, installation.headers(library.path))]
+        )
 
     def missing_own_header(self, log: str) -> bool:
         return "open source file" in log
@@ -140,19 +170,27 @@ class Cuda(rtc.RuntimeCompiler):
         ]
 
     def compile(
-        self, job: Job, device: Device, *, export: bool = True, may_load: bool = True
+        self,
+        job: Job,
+        device: Device,
+        *,
+        export: bool = True,
+        may_load: bool = True,
+        observing: Observing = nullcontext,
     ) -> Product:
         form, _, number = device.architecture.partition("_")
         options = [f"-arch={'sm' if form == 'sm' else 'compute'}_{number}".encode()]
         options += (b"-I" + folder for folder in job.folders)
-        needs_toolkit = not (job.without_toolkit or scan(job.source).self_contained)
+        needs_toolkit = job.observed or not (job.without_toolkit or scan(job.source).self_contained)
+        needs_toolkit = needs_toolkit or self.parse(job.flags).reads_headers
         toolkit = self._toolkit() if needs_toolkit else ()
         options += (b"-I" + os.fsencode(folder) for folder in toolkit)
         if form == "lto" and b"-dlto" not in job.flags:
             options.append(b"-dlto")
         options += job.flags
         with self._library().program(job.source.removeprefix(BOM), job.names) as program:
-            status = program.compile(options)
+            with observing():
+                status = program.compile(options)
             log = program.output("ProgramLog").rstrip(b"\0")
             for folder in toolkit:
                 log = log.replace(os.fsencode(folder), b"<toolkit>")

@@ -7,13 +7,14 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from compiled.compilers import rtc
-from compiled.compilers.interface import Environment, Product
+from compiled.compilers.interface import Environment, Observing, Product
 from compiled.compilers.job import Job
 from compiled.compilers.options import extend
 from compiled.compilers.scan import BOM
@@ -45,8 +46,17 @@ class Hip(rtc.RuntimeCompiler):
         rb"|-m(?:no-)?(?:wavefrontsize64|cumode|unsafe-fp-atomics)"
         rb"|-f(?:no-)?(?:fast-math|finite-math-only|unsafe-math-optimizations|unroll-loops"
         rb"|strict-aliasing|fp-contract=[\w-]+|gpu-flush-denormals-to-zero"
-        rb"|gpu-approx-transcendentals|hip-fp32-correctly-rounded-divide-sqrt)"
+        rb"|gpu-approx-transcendentals|hip-fp32-correctly-rounded-divide-sqrt|gpu-rdc"
+        rb"|gpu-default-stream=[\w-]+|gpu-defer-diag|gpu-allow-device-init|hip-kernel-arg-name"
+        rb"|cuda-flush-denormals-to-zero|approx-func|associative-math|reciprocal-math|math-errno"
+        rb"|signed-zeros|honor-(?:nans|infinities)|trapping-math|denormal-fp-math[\w-]*=[\w,-]+"
+        rb"|(?:slp-)?vectorize|inline[\w-]*|builtin|exceptions|rtti|wrapv|(?:un)?signed-char"
+        rb"|(?:template-depth|constexpr-(?:depth|steps)|bracket-depth|error-limit)=\d+"
+        rb"|visibility=\w+|color-diagnostics|offload-uniform-block)"
+        rb"|-R(?:pass[\w-]*)=[\w.*-]+|-nogpuinc|--no-gpu-bundle-output|-(?:include|isystem).+"
     )
+    takes_value = rb"--?include|-isystem|--std"
+    header_options = (b"-include", b"-isystem")
     debug = (b"-g",)
     loading_variables = (b"LD_LIBRARY_PATH", b"ROCM_PATH", b"HIP_PATH", b"LLVM_PATH")
     side_effect_variables = (b"AMD_COMGR_SAVE_", b"LLD_REPRODUCE")
@@ -58,6 +68,11 @@ class Hip(rtc.RuntimeCompiler):
         *(b"HIPRTC_", b"AMD_COMGR_", b"HIP_DEVICE_LIB_PATH", *_SEARCH_PATHS),
         *(b"GPU_ENABLE_WGP_MODE", b"GPU_ENABLE_WAVE32_MODE", b"LLVM_OVERRIDE_PRODUCER", b"LLD_"),
     )
+
+    def spelled(self, name: bytes, value: bytes | None) -> list[bytes]:
+        if value is None:
+            return [name]
+        return [name + b"=" + value if name == b"--std" else b"-" + name.lstrip(b"-") + value]
 
     def implied_options(self, given: tuple[bytes, ...]) -> tuple[bytes, ...]:
         """The caller reads these folders for the snapshot, and workers never hear of them."""
@@ -94,6 +109,9 @@ class Hip(rtc.RuntimeCompiler):
     def own_header(self, name: bytes) -> bool:
         plain = name.startswith(b"hip/") and b".." not in name
         return plain and any((each.parent / os.fsdecode(name)).exists() for each in _headers())
+
+    def own_folders(self) -> list[bytes]:
+        return list(map(bytes, _headers()))
 
     def prepare(self, scratch: Path, library: bytes) -> None:
         super().prepare(scratch, library)
@@ -154,7 +172,13 @@ class Hip(rtc.RuntimeCompiler):
         return found
 
     def compile(
-        self, job: Job, device: Device, *, export: bool = True, may_load: bool = True
+        self,
+        job: Job,
+        device: Device,
+        *,
+        export: bool = True,
+        may_load: bool = True,
+        observing: Observing = nullcontext,
     ) -> Product:
         from ctypes import byref, c_char_p
 
@@ -166,13 +190,18 @@ class Hip(rtc.RuntimeCompiler):
             for expression in job.names:
                 hip.hiprtcAddNameExpression(program, expression)
             listed = (c_char_p * len(options))(*options)
-            status = hip.hiprtcCompileProgram(program, len(options), listed)
+            with observing():
+                status = hip.hiprtcCompileProgram(program, len(options), listed)
             temporary = rb"/[^\n:]*?/comgr-[\w-]+/input/(?:CompileSource|%s)" % _FILE_NAME
             log = re.sub(temporary, rtc.SOURCE_NAME, _output(program, "ProgramLog").rstrip(b"\0"))
             if status in (_INVALID_OPTION, _COMPILATION, _LINKING):
                 bad = re.search(rb"(?m)^error: (?:unsupported option|unknown arg|invalid val)", log)
                 raise self.rejected(log, options=status == _INVALID_OPTION or bool(bad))
-            binary = b"" if status else _output(program, "Code")
+            switches = (
+                each for each in reversed(job.flags) if each in (b"-fgpu-rdc", b"-fno-gpu-rdc")
+            )
+            relocatable = next(switches, b"") == b"-fgpu-rdc" and hasattr(hip, "hiprtcGetBitcode")
+            binary = b"" if status else _output(program, "Bitcode" if relocatable else "Code")
             if not binary:
                 text = f"HIP RTC failed with status {status}: {log.decode(errors='replace')}"
                 raise UnservableError(text, reason="driver-error")

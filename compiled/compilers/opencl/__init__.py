@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
-from compiled.compilers.interface import Backend, Environment, Options, Product
+from compiled.compilers.interface import Backend, Environment, Observing, Options, Product
 from compiled.compilers.job import Job
 from compiled.compilers.opencl import environment as variables
 from compiled.compilers.opencl import intel, nvidia, options, pocl
@@ -24,6 +25,7 @@ class OpenCL(Backend):
     device_nodes = ("nvidia*", "dri", "kfd", "dxg", "accel", "mali*")
     gpu_nodes = ("nvidia[0-9]*", "dri/*", "kfd", "accel/*")
     file_ending = ".cl"
+    steps = ("compile", "link")
     trial_source = b"kernel void trial(global int *out) { *out = 1; }"
     variables = (*variables.PREFIXES, b"CLBLAST_BUILD_OPTIONS", nvidia.CACHE_OFF[:-1])
 
@@ -92,6 +94,11 @@ class OpenCL(Backend):
             return pocl.with_private_folder(binary)
         return binary
 
+    def searchable(self, device: Device, folder: bytes) -> bytes:
+        old_pocl = 0 < pocl.major_version(device.platform_version) < 4
+        splits_at_spaces = old_pocl or device.platform == "Oclgrind"
+        return re.sub(rb"\s", b"~", folder) if splits_at_spaces else folder
+
     def log_for(
         self, device: Device, log: bytes, job: Job, given: bytes | Sequence[bytes]
     ) -> bytes:
@@ -139,11 +146,19 @@ class OpenCL(Backend):
         return [device for device, _ in identity.devices()]
 
     def compile(
-        self, job: Job, device: Device, *, export: bool = True, may_load: bool = True
+        self,
+        job: Job,
+        device: Device,
+        *,
+        export: bool = True,
+        may_load: bool = True,
+        observing: Observing = nullcontext,
     ) -> Product:
         from compiled.compilers.opencl import driver
 
-        return driver.compile_job(job, device, self.scratch, full_export=export, may_load=may_load)
+        return driver.compile_job(
+            job, device, self.scratch, observing, full_export=export, may_load=may_load
+        )
 
     def launch_code(
         self, device: Device, binary: bytes, flags: Sequence[bytes], path: str

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import pyopencl as cl
+from msgspec.structs import replace
 from pyopencl._cl import _Program  # pyopencl.Program would add options and a disk cache of its own
 
-from compiled.compilers.interface import Product
+from compiled.compilers.interface import Observing, Product
 from compiled.compilers.job import Job
 from compiled.compilers.opencl import identity, nvidia, options, pocl
 from compiled.errors import CompileError, UnservableError
 from compiled.protocol.records import ArgumentInfo, Device, KernelInfo
 
-_REJECTED = (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.INVALID_BUILD_OPTIONS)
+# The statuses of a build, a compile and a link, by what they find fault with.
+_REJECTED = dict.fromkeys((-11, -15, -17), "source") | dict.fromkeys((-43, -66, -67), "options")
 _CREATE_WITH_SOURCE = 26  # its place in a driver's table of functions
 _contexts: dict[object, cl.Context] = {}
 
@@ -57,17 +60,22 @@ def read_log(program: _Program, device: cl.Device) -> bytes:
 
 def build(program: _Program, devices: Sequence[cl.Device], flags: bytes) -> None:
     """Raises CompileError if the source is at fault, and pyopencl's error otherwise."""
-    try:
+    with _blaming_the_source(program, devices):
         program._build(flags, list(devices))
+
+
+@contextlib.contextmanager
+def _blaming_the_source(program: _Program | None, devices: Sequence[cl.Device]) -> Iterator[None]:
+    try:
+        yield
     except cl.Error as error:
         if error.code not in _REJECTED:
             raise
-        logs = dict.fromkeys(read_log(program, device) for device in devices)
-        what = "the source" if error.code == _REJECTED[0] else "the options"
+        logs = dict.fromkeys(read_log(program, device) for device in devices if program)
         raise CompileError(
-            f"the compiler of {devices[0].name} rejected {what}",
+            f"the compiler of {devices[0].name} rejected the {_REJECTED[error.code]}",
             log=b"\n".join(logs).decode(errors="replace"),
-            reason="source" if error.code == _REJECTED[0] else "options",
+            reason=_REJECTED[error.code],
         ) from None
 
 
@@ -89,16 +97,32 @@ def context_for(wanted: Device) -> cl.Context:
 
 
 def compile_job(
-    job: Job, wanted: Device, worker_folder: Path | None, *, full_export: bool, may_load: bool
+    job: Job,
+    wanted: Device,
+    worker_folder: Path | None,
+    observing: Observing,
+    *,
+    full_export: bool,
+    may_load: bool,
 ) -> Product:
     scratch = worker_folder if pocl.runs(wanted) else None
+    if (
+        job.step == "compile"
+        and b"-cl-kernel-arg-info" in job.flags
+        and not _keeps_arguments(wanted)
+    ):
+        text = "this driver's compiled objects lose the argument info"
+        raise UnservableError(text, reason="separate-compile")
     try:
         context = context_for(wanted)
         (device,) = context.devices
-        program = from_source(context, job.source)
-        build(program, [device], options.join(job.flags, job.folders))
+        with observing():
+            program = _make(job, context, scratch)
         log = read_log(program, device)
-        kernels = _kernels(program, device, with_arguments=not _keeps_arguments(wanted))
+        kernels: tuple[KernelInfo, ...] = ()
+        if job.step != "compile" and b"-create-library" not in job.flags:
+            with_arguments = bool(job.step) or not _keeps_arguments(wanted)
+            kernels = _kernels(program, device, with_arguments)
         export = functools.partial(_export, program)
         binary = None
         if scratch and not may_load and _has_variables(program, device):
@@ -108,11 +132,13 @@ def compile_job(
         if binary is None and scratch and kernels and not may_load:
             raise UnservableError("this program's export would run its code", reason="export")
         binary = binary or export()
+        asked = program.get_build_info(device, cl.program_build_info.OPTIONS) if job.inputs else ""
+        product = Product(binary, log, kernels, link_options=str(asked).encode())
         if scratch:
             folder = pocl.program_folder(scratch) if wanted.type == "cpu" else ""
-            return Product(binary, pocl.tidy_log(log, scratch), kernels, launch_folder=folder)
+            return replace(product, log=pocl.tidy_log(log, scratch), launch_folder=folder)
         files = nvidia.compiled_ptx(worker_folder, binary) if worker_folder else {}
-        return Product(binary, log, kernels, files=files)
+        return replace(product, files=files)
     except CompileError as error:
         if scratch:
             raise error.with_log(pocl.tidy_log(error.log.encode(), scratch)) from None
@@ -124,6 +150,27 @@ def compile_job(
             pocl.empty_cache(scratch)
         elif worker_folder:
             nvidia.empty_cache(worker_folder)
+
+
+def _make(job: Job, context: cl.Context, pocl_scratch: Path | None) -> _Program:
+    """Builds, compiles or links, as the job's step says."""
+    devices, flags = list(context.devices), options.join(job.flags, job.folders)
+    if job.step == "link":
+        inputs = [_Program(context, devices, [each]) for each in job.inputs]
+        unpacked = pocl.programs(pocl_scratch) if pocl_scratch else []
+        with _blaming_the_source(None, devices):
+            program = _Program.link(context, inputs, flags, devices)
+        for path in unpacked:  # The export must find the linked program alone in the cache.
+            path.unlink()
+        return program
+    program = from_source(context, job.source)
+    if job.step == "compile":
+        headers = [(name.decode(), from_source(context, text)) for name, text in job.embedded]
+        with _blaming_the_source(program, devices):
+            program.compile(flags, devices, headers)
+    else:
+        build(program, devices, flags)
+    return program
 
 
 def _kernels(program: _Program, device: cl.Device, with_arguments: bool) -> tuple[KernelInfo, ...]:

@@ -16,7 +16,7 @@ _NEXT_OPTION = re.compile(rb"\s+(?=-[A-Za-z-])")
 _ODD_FOLDER = re.compile(rb"^[=-]|['\\]")
 # Options that are known to touch no file. Any other goes to the caller's own driver.
 _SUPPORTED = re.compile(
-    rb"-[DU].*|-I|-(?:cl|nv)-[\w.=+,-]+|-w|-W[\w=+-]+|-g\d?|-O[\dsz]?"
+    rb"-[DU].*|-I|-create-library|-enable-link-options|-(?:cl|nv)-[\w.=+,-]+|-w|-W[\w=+-]+|-g\d?|-O[\dsz]?"
     rb"|-f(?:no-)?(?:bin-\w+|fast-math|unroll-loops|fp-contract=\w+|denormal-fp-math=[\w-]+)",
     re.DOTALL,
 )

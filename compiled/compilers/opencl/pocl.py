@@ -121,9 +121,13 @@ def lean_export(scratch: Path, kernels: Sequence[str], export: Callable[[], byte
     return binary
 
 
+def programs(scratch: Path) -> list[Path]:
+    return list(cache_dir(scratch).glob("*/*/program.bc"))
+
+
 def program_folder(scratch: Path) -> str:
     """Of the one program in the cache. A binary is unpacked under the same name everywhere."""
-    found = list(cache_dir(scratch).glob("*/*/program.bc"))
+    found = programs(scratch)
     return str(found[0].parent.relative_to(cache_dir(scratch))) if len(found) == 1 else ""
 
 

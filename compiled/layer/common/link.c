@@ -2,20 +2,18 @@
 #include "link.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "endpoint.h"
+#include "files.h"
 
-enum { REST_MS = 30000, MAX_FRAME = 512 << 20, MAX_FILE = 256 << 20 };
+enum { REST_MS = 30000, MAX_FRAME = 512 << 20 };
 
 /* After a failure that cost time, builds go straight to the driver for a while. */
 static int64_t resting_until;
@@ -105,6 +103,15 @@ void link_close(Link *link) {
   errno = link->saved_errno;
 }
 
+bool link_understands(const Link *link, const char *field) {
+  Slice known = link->welcome.message.understands, name;
+  uint32_t count;
+  if (take_array(&known, &count))
+    while (count-- && take_string(&known, &name))
+      if (slice_is(name, field)) return true;
+  return false;
+}
+
 static bool begins_with_any(const char *item, Slice prefixes) {
   uint32_t count;
   Slice prefix;
@@ -128,62 +135,20 @@ void link_put_environment(Link *link, const char *backend) {
   free(items.data);
 }
 
-static void put_error(Buffer *out, const char *error) {
-  put_map(out, 1);
-  put_text(out, "error");
-  put_text(out, error);
-}
-
-/* As compiled/protocol/files.py does. It looks before it opens: to open a pipe or a device has effects. */
-static void put_file(Buffer *out, Slice name) {
-  char path[PATH_MAX];
-  struct stat status;
-  if (name.size >= sizeof path || memchr(name.data, 0, name.size)) return put_error(out, "bad name");
-  memcpy(path, name.data, name.size);
-  path[name.size] = 0;
-  if (stat(path, &status))
-    return errno == ENOENT || errno == ENOTDIR ? put_nil(out) : put_error(out, "unreadable");
-  if (S_ISDIR(status.st_mode)) return put_nil(out);
-  if (!S_ISREG(status.st_mode)) return put_error(out, "not a regular file");
-  if (status.st_size > MAX_FILE) return put_error(out, "too large");
-
-  /* One byte more than it should have shows a file that grows. */
-  size_t room = (size_t)status.st_size + 1, size = 0;
-  unsigned char *content = malloc(room);
-  int file = open(path, O_RDONLY | O_CLOEXEC);
-  ssize_t got = -1;
-  while (content && file >= 0 && size < room) {
-    got = read(file, content + size, room - size);
-    if (got > 0) size += (size_t)got;
-    else if (!got || errno != EINTR) break;
-  }
-  if (got) {
-    put_error(out, "unreadable");
-  } else {
-    put_map(out, 3);
-    put_text(out, "content");
-    put_bytes(out, content, size);
-    put_text(out, "device");
-    put_number(out, status.st_dev);
-    put_text(out, "inode");
-    put_number(out, status.st_ino);
-  }
-  if (file >= 0) close(file);
-  free(content);
-}
-
 static bool send_files(Link *link, const Message *question) {
-  Slice paths = question->paths, path;
+  Slice paths = question->paths, stamps = question->stamps, path, known = {0};
   uint32_t count;
+  bool stamped = take_array(&stamps, &count);
   if (!take_array(&paths, &count)) return false;
-  frame_begin(&link->out, question->id, "files", 2);
+  frame_begin(&link->out, question->id, "files", 2 + stamped);
+  if (stamped) put_text(&link->out, "stamped"), put_true(&link->out);
   put_text(&link->out, "serial");
   put_number(&link->out, question->serial);
   put_text(&link->out, "files");
   put_array(&link->out, count);
   while (count--) {
-    if (!take_string(&paths, &path)) return false;
-    put_file(&link->out, path);
+    if (!take_string(&paths, &path) || (stamped && !take_string(&stamps, &known))) return false;
+    put_file(&link->out, path, stamped ? &known : NULL);
   }
   frame_end(&link->out);
   return flush(link);

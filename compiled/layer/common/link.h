@@ -20,6 +20,9 @@ typedef struct {
 bool link_disabled(void);
 /* False, quickly, if there is no daemon. Call `link_close` either way. */
 bool link_open(Link *link, bool may_start);
+/* Whether the daemon is new enough to know this field of a build request. */
+bool link_understands(const Link *link, const char *field);
+
 /* Writes the "environment" field of a request: the variables that this back end reads. */
 void link_put_environment(Link *link, const char *backend);
 /* Send `out`, which holds the requests 1 to `count`, and wait for all their replies. */

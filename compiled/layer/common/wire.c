@@ -165,7 +165,9 @@ bool parse_message(Slice frame, Message *message) {
       !take_value(&frame, &map) || frame.size)
     return false;
   message->variables = map_value(map, "variables");
+  message->understands = map_value(map, "understands");
   message->paths = map_value(map, "paths");
+  message->stamps = map_value(map, "stamps");
   message->kernels = map_value(map, "kernels");
   message->driver_cache = map_value(map, "driver_cache");
   message->driver_files = map_value(map, "driver_files");
@@ -175,6 +177,7 @@ bool parse_message(Slice frame, Message *message) {
          string_field(map, "digest", &message->digest) &&
          string_field(map, "binary", &message->binary) && string_field(map, "log", &message->log) &&
          string_field(map, "launch_folder", &message->launch_folder) &&
+         string_field(map, "link_options", &message->link_options) &&
          number_field(map, "serial", &message->serial);
 }
 

@@ -34,8 +34,8 @@ void put_nil(Buffer *buffer);
 /* The fields of any message from the daemon, pointing into its frame. Absent ones are empty. */
 typedef struct {
   uint64_t id, serial;
-  Slice type, code, digest, binary, log, launch_folder;
-  Slice variables, paths, kernels, driver_cache, driver_files, contents; /* still encoded */
+  Slice type, code, digest, binary, log, launch_folder, link_options;
+  Slice variables, understands, paths, stamps, kernels, driver_cache, driver_files, contents; /* still encoded */
 } Message;
 
 bool parse_message(Slice frame, Message *message);

@@ -49,6 +49,10 @@ typedef void (*notify_fn)(cl_program, void *);
   X(PROGRAM_BUILD_STATUS, 0x1181)                 \
   X(PROGRAM_BUILD_OPTIONS, 0x1182)                \
   X(PROGRAM_BUILD_LOG, 0x1183)                    \
+  X(PROGRAM_BINARY_TYPE, 0x1184)                  \
+  X(PROGRAM_BINARY_TYPE_COMPILED_OBJECT, 1)       \
+  X(PROGRAM_BINARY_TYPE_LIBRARY, 2)               \
+  X(PROGRAM_BINARY_TYPE_EXECUTABLE, 4)            \
   X(KERNEL_FUNCTION_NAME, 0x1190)                 \
   X(KERNEL_PROGRAM, 0x1194)                       \
   X(KERNEL_ATTRIBUTES, 0x1195)                    \
@@ -120,6 +124,10 @@ enum { CONSTANTS(X) };
     (platform, type, count, devices, count_out))                                                  \
   X(3, cl_int, GetDeviceInfo, (cl_device_id device, QUERY), (device, QUERIED))                    \
   X(12, cl_int, GetCommandQueueInfo, (cl_command_queue queue, QUERY), (queue, QUERIED))           \
+  X(26, cl_program, CreateProgramWithSource,                                                      \
+    (cl_context context, cl_uint count, const char **strings, const size_t *sizes,                \
+     cl_int *status),                                                                             \
+    (context, count, strings, sizes, status))                                                     \
   X(27, cl_program, CreateProgramWithBinary,                                                      \
     (cl_context context, cl_uint count, const cl_device_id *devices, const size_t *sizes,         \
      const unsigned char **binaries, cl_int *statuses, cl_int *status),                           \

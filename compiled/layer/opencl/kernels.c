@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "driver_cache.h"
+#include "for_real.h"
 #include "hooks.h"
 #include "queries.h"
 #include "table.h"
@@ -30,7 +31,7 @@ cl_kernel hook_CreateKernel(const Driver *next, cl_program program, const char *
                             cl_int *status) {
   Program *served = table_find(program);
   if (!served) return next->CreateKernel(program, name, status);
-  return adopt(next, served, next->CreateKernel(served->hidden, name, status), status);
+  return adopt(next, served, next->CreateKernel(with_kernels(next, served), name, status), status);
 }
 
 cl_int hook_CreateKernelsInProgram(const Driver *next, cl_program program, cl_uint count,
@@ -38,7 +39,7 @@ cl_int hook_CreateKernelsInProgram(const Driver *next, cl_program program, cl_ui
   Program *served = table_find(program);
   if (!served) return next->CreateKernelsInProgram(program, count, kernels, count_out);
   cl_uint own_count = 0, *made = count_out ? count_out : &own_count;
-  cl_int status = next->CreateKernelsInProgram(served->hidden, count, kernels, made);
+  cl_int status = next->CreateKernelsInProgram(with_kernels(next, served), count, kernels, made);
   if (status || !kernels) return status;
   for (cl_uint i = 0; i < *made && i < count; i++)
     kernels[i] = adopt(next, served, kernels[i], &status);

@@ -1,80 +1,12 @@
-/* The calls on programs. */
+/* The calls that ask about a program, or release it. */
 #include <stdlib.h>
 #include <string.h>
 
+#include "for_real.h"
 #include "hooks.h"
 #include "queries.h"
 #include "serve.h"
 #include "table.h"
-
-/* Have the driver do the build that the daemon's binaries stood in for. */
-static void build_for_real(const Driver *next, cl_program program, const Program *served) {
-  next->BuildProgram(program, served->device_count, served->devices, served->options, NULL, NULL);
-}
-
-/* Before a program is built anew. False if it has kernels, which forbids that. */
-static bool give_back(const Driver *next, cl_program program, cl_uint count,
-                      const cl_device_id *devices) {
-  Program *served = table_find(program);
-  if (!served) return true;
-  table_lock();
-  bool free_of_kernels = !served->kernels;
-  if (free_of_kernels) table_remove(&served->node);
-  table_unlock();
-  if (!free_of_kernels) return false;
-  bool all_replaced = true; /* a device that is left out keeps its earlier build */
-  for (cl_uint i = 0; count && i < served->device_count; i++)
-    all_replaced &= device_place(devices, count, served->devices[i]) < count;
-  if (!all_replaced) build_for_real(next, program, served);
-  program_free(next, served);
-  return true;
-}
-
-static bool well_formed(cl_program program, cl_uint count, const cl_device_id *devices,
-                        notify_fn notify, void *data) {
-  return program && !count == !devices && (notify || !data);
-}
-
-cl_int hook_BuildProgram(const Driver *next, cl_program program, cl_uint count,
-                         const cl_device_id *devices, const char *options, notify_fn notify,
-                         void *data) {
-  Program *served = NULL;
-  if (well_formed(program, count, devices, notify, data)) {
-    if (!give_back(next, program, count, devices)) return OCL_INVALID_OPERATION;
-    if (!link_disabled()) served = serve(next, program, count, devices, options);
-  }
-  /* That includes a source with errors, so that status and log are the driver's own. */
-  if (!served) return next->BuildProgram(program, count, devices, options, notify, data);
-  table_lock();
-  table_add(&served->node);
-  table_unlock();
-  if (notify) notify(program, data);
-  return OCL_SUCCESS;
-}
-
-cl_int hook_CompileProgram(const Driver *next, cl_program program, cl_uint count,
-                           const cl_device_id *devices, const char *options, cl_uint header_count,
-                           const cl_program *headers, const char **names, notify_fn notify,
-                           void *data) {
-  if (well_formed(program, count, devices, notify, data)) {
-    if (!give_back(next, program, count, devices)) return OCL_INVALID_OPERATION;
-    report("separate-compile", (Slice){0});
-  }
-  return next->CompileProgram(program, count, devices, options, header_count, headers, names, notify,
-                              data);
-}
-
-cl_program hook_LinkProgram(const Driver *next, cl_context context, cl_uint count,
-                            const cl_device_id *devices, const char *options, cl_uint input_count,
-                            const cl_program *inputs, notify_fn notify, void *data,
-                            cl_int *status) {
-  for (cl_uint i = 0; inputs && i < input_count; i++) {
-    const Program *served = table_find(inputs[i]);
-    if (served) build_for_real(next, inputs[i], served);
-  }
-  return next->LinkProgram(context, count, devices, options, input_count, inputs, notify, data,
-                           status);
-}
 
 static cl_uint references(const Driver *next, cl_program program) {
   cl_uint count = 0;
@@ -114,7 +46,7 @@ static cl_int binaries_info(const Driver *next, cl_program program, const Progra
 }
 
 cl_int hook_GetProgramInfo(const Driver *next, cl_program program, QUERY) {
-  const Program *served = table_find(program);
+  Program *served = table_find(program);
   switch (served ? name : 0) {
   case OCL_PROGRAM_REFERENCE_COUNT: {
     /* The driver decides whether kernels count, so its figure for the hidden program is used. */
@@ -129,7 +61,7 @@ cl_int hook_GetProgramInfo(const Driver *next, cl_program program, QUERY) {
   case OCL_PROGRAM_KERNEL_NAMES:
   case OCL_PROGRAM_SCOPE_GLOBAL_CTORS_PRESENT:
   case OCL_PROGRAM_SCOPE_GLOBAL_DTORS_PRESENT:
-    return next->GetProgramInfo(served->hidden, QUERIED);
+    return next->GetProgramInfo(with_kernels(next, served), QUERIED);
   default:
     return next->GetProgramInfo(program, QUERIED);
   }
@@ -152,5 +84,16 @@ cl_int hook_GetProgramBuildInfo(const Driver *next, cl_program program, cl_devic
   }
   if (name == OCL_PROGRAM_BUILD_LOG)
     return answer_text(served->replies[place].message.log, size, value, size_out);
+  if (name == OCL_PROGRAM_BUILD_OPTIONS && served->step == LINK)
+    return answer_text(served->replies[place].message.link_options, size, value, size_out);
+  if (served->binary_type != OCL_PROGRAM_BINARY_TYPE_EXECUTABLE) { /* The driver built nothing. */
+    const char *options = served->options ? served->options : "";
+    cl_int status = OCL_SUCCESS;
+    if (name == OCL_PROGRAM_BUILD_STATUS) return answer(&status, sizeof status, size, value, size_out);
+    if (name == OCL_PROGRAM_BUILD_OPTIONS)
+      return answer(options, strlen(options) + 1, size, value, size_out);
+    if (name == OCL_PROGRAM_BINARY_TYPE)
+      return answer(&served->binary_type, sizeof(cl_uint), size, value, size_out);
+  }
   return next->GetProgramBuildInfo(served->hidden, device, QUERIED);
 }

@@ -1,88 +1,65 @@
 #define _GNU_SOURCE
 #include "serve.h"
 
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
-#include "../common/loaded.h"
+#include "device.h"
 #include "driver_cache.h"
 #include "queries.h"
+#include "table.h"
 
-enum { MAX_DEVICES = 256, TEXT_SIZE = 1024 };
+/* What a step starts from: a source, or the programs to link. */
+typedef struct {
+  const char *source;
+  cl_uint count;
+  const cl_program *programs;
+} Inputs;
 
-static void put_device_text(const Driver *next, Buffer *out, const char *key, cl_device_id device,
-                            cl_uint name) {
-  char text[TEXT_SIZE] = "";
-  out->failed |= next->GetDeviceInfo(device, name, sizeof text - 1, text, NULL) != OCL_SUCCESS;
-  put_text(out, key);
-  put_text(out, text);
-}
-
-/* The driver, and the libraries of LLVM and clang if it links those. */
-static void put_compiler(Buffer *out, const void *function, const char *driver) {
-  const void *addresses[MAX_LOADED] = {function};
-  void *handle = dlopen(driver, RTLD_LAZY | RTLD_NOLOAD);
-  if (handle) {
-    addresses[1] = dlsym(handle, "LLVMContextCreate");
-    addresses[2] = dlsym(handle, "_ZN5clang19getClangFullVersionB5cxx11Ev");
-    dlclose(handle);
-  }
-  dlerror();
-  put_loaded_files(out, addresses);
-}
-
-/* A DeviceRef, as compiled/compilers/opencl/identity.py makes it. */
-static void put_device(const Driver *next, Buffer *out, cl_device_id device) {
-  cl_platform_id platform = NULL;
-  cl_device_id siblings[MAX_DEVICES], parent;
-  cl_uint count = 0, index;
-  char version[TEXT_SIZE] = "";
-  Dl_info driver;
-  struct stat file;
-  const void *function;
-  if (next->GetDeviceInfo(device, OCL_DEVICE_PLATFORM, sizeof platform, &platform, NULL) ||
-      next->GetDeviceIDs(platform, OCL_DEVICE_TYPE_ALL, MAX_DEVICES, siblings, &count) ||
-      next->GetPlatformInfo(platform, OCL_PLATFORM_VERSION, sizeof version - 1, version, NULL) ||
-      count > MAX_DEVICES || !dladdr(function = (*(void *const *const *)platform)[1], &driver) ||
-      stat(driver.dli_fname, &file)) {
+/* Only the daemon's own objects and libraries are linked there. A driver's may hold more than
+ * their binaries do, as Intel's hold the argument info. */
+static void put_input(Buffer *out, cl_program program, cl_device_id device) {
+  const Program *input = table_find(program);
+  cl_uint place = input ? device_place(input->devices, input->device_count, device) : 0;
+  if (input && place < input->device_count &&
+      input->binary_type != OCL_PROGRAM_BINARY_TYPE_EXECUTABLE) {
+    Slice binary = input->replies[place].message.binary;
+    put_bytes(out, binary.data, binary.size);
+  } else {
     out->failed = true;
-    return;
   }
-  while ((index = device_place(siblings, count, device)) == count &&
-         !next->GetDeviceInfo(device, OCL_DEVICE_PARENT_DEVICE, sizeof parent, &parent, NULL) &&
-         parent)
-    device = parent;
-  put_map(out, 8);
-  put_device_text(next, out, "name", device, OCL_DEVICE_NAME);
-  put_device_text(next, out, "version", device, OCL_DEVICE_VERSION);
-  put_device_text(next, out, "driver_version", device, OCL_DRIVER_VERSION);
-  put_text(out, "platform_version");
-  put_text(out, version);
-  put_text(out, "index");
-  put_number(out, index);
-  put_text(out, "library");
-  put_bytes(out, driver.dli_fname, strlen(driver.dli_fname));
-  put_text(out, "library_size");
-  put_number(out, (uint64_t)file.st_size);
-  put_text(out, "compiler");
-  put_compiler(out, function, driver.dli_fname);
 }
 
-static bool ask(const Driver *next, Program *served, const char *source) {
+static void put_step(Buffer *out, const Program *served, const Inputs *inputs, cl_device_id device) {
+  put_text(out, "step");
+  put_text(out, served->step == LINK ? "link" : "compile");
+  put_text(out, "embedded");
+  put_array(out, served->header_count);
+  for (cl_uint i = 0; i < served->header_count; i++) {
+    put_array(out, 2);
+    put_bytes(out, served->header_names[i], strlen(served->header_names[i]));
+    put_bytes(out, served->header_texts[i], strlen(served->header_texts[i]));
+  }
+  put_text(out, "inputs");
+  put_array(out, inputs->count);
+  for (cl_uint i = 0; i < inputs->count; i++) put_input(out, inputs->programs[i], device);
+}
+
+static bool ask(const Driver *next, Program *served, const Inputs *inputs) {
   Link link;
   const char *options = served->options ? served->options : "";
-  bool well = link_open(&link, true);
+  bool is_whole = served->step == BUILD;
+  bool well = link_open(&link, true) && (is_whole || link_understands(&link, "step"));
   for (cl_uint i = 0; well && i < served->device_count; i++) {
-    frame_begin(&link.out, i + 1, "build", 4);
+    frame_begin(&link.out, i + 1, "build", is_whole ? 4 : 7);
     put_text(&link.out, "source");
-    put_bytes(&link.out, source, strlen(source));
+    put_bytes(&link.out, inputs->source, strlen(inputs->source));
     put_text(&link.out, "options");
     put_bytes(&link.out, options, strlen(options));
     put_text(&link.out, "device");
     put_device(next, &link.out, served->devices[i]);
     link_put_environment(&link, "opencl");
+    if (!is_whole) put_step(&link.out, served, inputs, served->devices[i]);
     frame_end(&link.out);
   }
   well = well && link_exchange(&link, served->replies, served->device_count);
@@ -100,22 +77,25 @@ static bool ask(const Driver *next, Program *served, const char *source) {
   return well;
 }
 
-static bool load(const Driver *next, Program *served, cl_program program) {
+static cl_program from_binaries(const Driver *next, const Program *served, cl_context context,
+                                cl_int *status) {
   size_t sizes[MAX_DEVICES];
   const unsigned char *binaries[MAX_DEVICES];
-  cl_context context;
-  cl_uint count = served->device_count;
-  for (cl_uint i = 0; i < count; i++) {
+  for (cl_uint i = 0; i < served->device_count; i++) {
     sizes[i] = served->replies[i].message.binary.size;
     binaries[i] = served->replies[i].message.binary.data;
   }
-  if (next->GetProgramInfo(program, OCL_PROGRAM_CONTEXT, sizeof context, &context, NULL))
-    return false;
+  return next->CreateProgramWithBinary(context, served->device_count, served->devices, sizes,
+                                       binaries, NULL, status);
+}
+
+static bool load(const Driver *next, Program *served, cl_context context) {
   cl_int status;
-  served->hidden =
-      next->CreateProgramWithBinary(context, count, served->devices, sizes, binaries, NULL, &status);
+  cl_uint count = served->device_count;
+  served->hidden = from_binaries(next, served, context, &status);
   /* With the source's options: without them a driver drops the argument info. */
-  if (served->hidden) status = next->BuildProgram(served->hidden, 0, NULL, served->options, NULL, NULL);
+  if (served->hidden && served->binary_type == OCL_PROGRAM_BINARY_TYPE_EXECUTABLE)
+    status = next->BuildProgram(served->hidden, 0, NULL, served->options, NULL, NULL);
   if (served->hidden && !status) return true;
   /* A lack of memory says nothing of the binary, which other processes may load well. */
   bool no_memory = status == OCL_OUT_OF_HOST_MEMORY || status == OCL_OUT_OF_RESOURCES ||
@@ -139,7 +119,7 @@ static bool choose_devices(const Driver *next, Program *served, cl_program progr
     if (next->GetProgramBuildInfo(program, all[i], OCL_PROGRAM_BUILD_STATUS, sizeof status, &status,
                                   NULL))
       return false;
-    if (status != OCL_BUILD_NONE && status != OCL_BUILD_ERROR)
+    if (served->step != LINK && status != OCL_BUILD_NONE && status != OCL_BUILD_ERROR)
       return report("rebuild", (Slice){0}), false;
   }
   for (cl_uint i = 0; i < count; i++)
@@ -165,27 +145,88 @@ static char *source_of(const Driver *next, cl_program program) {
   return NULL;
 }
 
-Program *serve(const Driver *next, cl_program program, cl_uint count, const cl_device_id *devices,
-               const char *options) {
+static bool copy_headers(const Driver *next, Program *served, cl_uint count,
+                         const cl_program *headers, const char **names) {
+  if (!count || !headers || !names) return !count && !headers && !names;
+  served->header_names = calloc(count, sizeof(char *));
+  served->header_texts = calloc(count, sizeof(char *));
+  if (!served->header_names || !served->header_texts) return false;
+  served->header_count = count;
+  for (cl_uint i = 0; i < count; i++)
+    if (!headers[i] || !names[i] || !(served->header_names[i] = strdup(names[i])) ||
+        !(served->header_texts[i] = source_of(next, headers[i])))
+      return false;
+  return true;
+}
+
+static bool obtain(const Driver *next, Program *served, cl_context context, const char *options,
+                   const Inputs *inputs) {
+  bool well = (!options || (served->options = strdup(options))) &&
+              (served->replies = calloc(served->device_count, sizeof(Reply))) &&
+              ask(next, served, inputs) && load(next, served, context);
+  for (cl_uint i = 0; well && i < served->device_count; i++)
+    served->has_launch_code |= served->binary_type == OCL_PROGRAM_BINARY_TYPE_EXECUTABLE &&
+                               finds_launch_folder(&served->replies[i].message);
+  return well;
+}
+
+/* Returns the record, or frees it if there is no handle for it. */
+static Program *finish(const Driver *next, Program *served, cl_program handle) {
+  if (handle) served->node = (Node){.handle = handle, .is_program = true};
+  else if (served) program_free(next, served);
+  return handle ? served : NULL;
+}
+
+Program *serve(const Driver *next, Step step, cl_program program, cl_uint count,
+               const cl_device_id *devices, const char *options, cl_uint header_count,
+               const cl_program *headers, const char **names) {
   char *source = source_of(next, program);
   Program *served = source ? calloc(1, sizeof *served) : NULL;
+  cl_context context;
+  if (served) {
+    served->step = step;
+    served->binary_type = step == BUILD ? OCL_PROGRAM_BINARY_TYPE_EXECUTABLE
+                                        : OCL_PROGRAM_BINARY_TYPE_COMPILED_OBJECT;
+  }
   bool well = served && choose_devices(next, served, program, count, devices) &&
-              (!options || (served->options = strdup(options))) &&
-              (served->replies = calloc(served->device_count, sizeof(Reply))) &&
-              ask(next, served, source) && load(next, served, program);
+              copy_headers(next, served, header_count, headers, names) &&
+              !next->GetProgramInfo(program, OCL_PROGRAM_CONTEXT, sizeof context, &context, NULL) &&
+              obtain(next, served, context, options, &(Inputs){.source = source});
   free(source);
-  for (cl_uint i = 0; well && i < served->device_count; i++)
-    served->has_launch_code |= finds_launch_folder(&served->replies[i].message);
-  if (well) served->node = (Node){.handle = program, .is_program = true};
-  else if (served) program_free(next, served);
-  return well ? served : NULL;
+  return finish(next, served, well ? program : NULL);
+}
+
+Program *serve_link(const Driver *next, cl_context context, cl_uint count,
+                    const cl_device_id *devices, const char *options, cl_uint input_count,
+                    const cl_program *inputs) {
+  for (cl_uint i = 0; i < input_count; i++) {
+    cl_context its;
+    if (!table_find(inputs[i])) return report("separate-compile", (Slice){0}), NULL;
+    if (next->GetProgramInfo(inputs[i], OCL_PROGRAM_CONTEXT, sizeof its, &its, NULL) || its != context)
+      return NULL;
+  }
+  Program *served = calloc(1, sizeof *served);
+  if (!served) return NULL;
+  served->step = LINK;
+  served->binary_type = options && strstr(options, "-create-library")
+                            ? OCL_PROGRAM_BINARY_TYPE_LIBRARY
+                            : OCL_PROGRAM_BINARY_TYPE_EXECUTABLE;
+  cl_int status;
+  bool well = choose_devices(next, served, inputs[0], count, devices) &&
+              obtain(next, served, context, options, &(Inputs){"", input_count, inputs});
+  return finish(next, served, well ? from_binaries(next, served, context, &status) : NULL);
 }
 
 void program_free(const Driver *next, Program *served) {
   report_launches(served);
   if (served->hidden) next->ReleaseProgram(served->hidden);
+  if (served->twin) next->ReleaseProgram(served->twin);
   for (cl_uint i = 0; served->replies && i < served->device_count; i++)
     free(served->replies[i].frame);
+  for (cl_uint i = 0; i < served->header_count; i++)
+    free(served->header_names[i]), free(served->header_texts[i]);
+  free(served->header_names);
+  free(served->header_texts);
   free(served->replies);
   free(served->devices);
   free(served->options);

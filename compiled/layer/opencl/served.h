@@ -15,9 +15,17 @@ typedef struct Node {
   bool is_program;
 } Node;
 
+/* The call that the daemon stood in for. */
+typedef enum { BUILD, COMPILE, LINK } Step;
+
 typedef struct {
   Node node;
+  Step step;
+  cl_uint binary_type; /* Only an executable's hidden program is built. */
+  cl_uint header_count;
+  char **header_names, **header_texts; /* of a compile's embedded headers */
   cl_program hidden;
+  cl_program twin; /* an object or a library that the driver made, to answer rare questions */
   char *options; /* may be null */
   cl_uint kernels, device_count;
   cl_device_id *devices;

@@ -5,13 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import os
 import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, NamedTuple
 
+import msgspec
 from cachetools import TTLCache
 
-from compiled.errors import BuildLimitError, CompileError, CompilerCrashError, UnservableError
+from compiled.errors import (
+    BuildLimitError,
+    CompiledError,
+    CompileError,
+    CompilerCrashError,
+    UnservableError,
+)
 from compiled.protocol import messages as m
 from compiled_daemon.base.blocking import look_up
 from compiled_daemon.base.counters import Counters
@@ -20,10 +28,12 @@ from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.build.dask.overflow import Overflow
 from compiled_daemon.build.flights import Flights, Found
+from compiled_daemon.build.observed import ObservedBuilds
 from compiled_daemon.build.promotion import at_priority
 from compiled_daemon.build.queues import Queues, Ticket
 from compiled_daemon.model import resources
 from compiled_daemon.model.entry import Entry, Meta
+from compiled_daemon.model.keys import digest_of
 from compiled_daemon.model.order import Order, Priority
 from compiled_daemon.store.binaries import Binaries
 from compiled_daemon.store.database.recipes import Recipes
@@ -42,6 +52,10 @@ class _Fatal(NamedTuple):
     stack: int  # of the caller for whom it failed, if that was more than a worker's
 
 
+def _ticket(order: Order, priority: Priority, cost: float) -> Ticket:
+    return Ticket(order.target.queue, order.pid, priority, cost, order.title, order.label.uid)
+
+
 class Builder:
     def __init__(
         self,
@@ -54,6 +68,7 @@ class Builder:
         blame: Blame,
         folders: Folders,
         overflow: Overflow | None,
+        observed: ObservedBuilds,
         counters: Counters,
     ) -> None:
         self.flights = Flights(queues)
@@ -66,6 +81,7 @@ class Builder:
         self._blame = blame
         self._folders = folders
         self._overflow = overflow
+        self._observed = observed
         self._counters = counters
         # What killed a worker would do so again, for each process that asks.
         self._fatal: TTLCache[tuple[str, bool], _Fatal] = TTLCache(1024, _FAILURE_TTL)
@@ -76,12 +92,18 @@ class Builder:
 
     async def obtain(
         self, order: Order, priority: Priority, *, context: str = "", cost: float = 0.0
-    ) -> Found:
-        """Returns the entry and its origin. With `context`, the program cache records the build's
-        state."""
-        program = self._programs.enter(order, context) if context else None
+    ) -> tuple[Order, Entry, str]:
+        """Returns the order, closed if it was open, with its entry and where that came from.
+
+        With `context`, the program cache records the build's state.
+        """
+        program = self._programs.enter(order, context) if context and not order.answers else None
         try:
-            entry, origin = await self._find(order, priority, cost)
+            if order.answers:
+                order, entry, origin = await self._find_open(order, priority, cost)
+                program = self._programs.enter(order, context) if context else None
+            else:
+                entry, origin = await self._find(order, priority, cost)
         except BaseException as error:
             if program:
                 program.fail()
@@ -96,7 +118,43 @@ class Builder:
         self._binaries.refusals.note_served(order.digest, order.pid)
         self._recipes.note(order, entry.meta, uses=priority is Priority.WAITING)
         self._counters.served(origin, entry.meta.seconds)
-        return entry, origin
+        return order, entry, origin
+
+    async def _find_open(
+        self, order: Order, priority: Priority, cost: float
+    ) -> tuple[Order, Entry, str]:
+        """Callers with one source wait for one build, and then check that it suits their files.
+
+        Those whom it does not suit begin another, together. A failure may be due to the files of
+        the caller who began the build, so each of the others then has its own.
+        """
+        if found := await self._observed.in_stores(order):
+            return found
+        began, name = False, order.digest
+
+        async def work() -> Found:
+            nonlocal began
+            began = True
+            return await self._produce(order, ticket)
+
+        while not began:
+            ticket = _ticket(order, priority, cost)
+            try:
+                entry, origin = await self.flights.join((name, order.export), ticket, work)
+            except CompiledError as error:
+                if began and error.reason == "no-observer" and order.released:
+                    return order.released, *await self._find(order.released, priority, cost)
+                if began:
+                    raise
+                name += "" if error.reason == "caller-left" else os.urandom(8).hex()
+                continue
+            if closed := await self._observed.close(order, entry):
+                if origin == "compiled" and priority is not Priority.BACKGROUND:
+                    reason = self._binaries.why_absent(closed.digest)
+                    self._recipes.note(closed, entry.meta, missed=reason)
+                return closed, entry, origin
+            name = digest_of(order.digest, order.job.observed, entry.meta.digest)
+        raise UnservableError("the headers changed during the build", reason="headers-changed")
 
     async def _find(self, order: Order, priority: Priority, cost: float) -> Found:
         if entry := self._binaries.in_memory(order.digest):
@@ -110,7 +168,7 @@ class Builder:
         return await self._join(order, priority, cost)
 
     async def _join(self, order: Order, priority: Priority, cost: float) -> Found:
-        ticket = Ticket(order.target.queue, order.pid, priority, cost, order.title, order.label.uid)
+        ticket = _ticket(order, priority, cost)
         # A binary without the full export serves everybody, as it would from the cache. One with
         # it takes longer and can fail, which only those who asked for it should have to bear.
         export = order.export and (order.digest, False) not in self.flights
@@ -128,7 +186,10 @@ class Builder:
         return None
 
     async def _produce(self, order: Order, ticket: Ticket) -> Found:
-        if entry := await self._binaries.from_disk(order.digest):
+        is_open = order.answers is not None
+        if is_open and (found := await self._observed.in_stores(order)):  # It may have just come.
+            return found[1:]
+        if not is_open and (entry := await self._binaries.from_disk(order.digest)):
             return entry, "disk"
         if self._binaries.refusals.is_hopeless(order.digest):
             raise UnservableError("the driver refuses its own binary", reason="refused")
@@ -143,14 +204,20 @@ class Builder:
             text = f"{depth} builds are queued already; `queue_depth` under [limits] raises that"
             raise UnservableError(text, reason="busy")
 
-        patience, may_use_dask = tier.config.wait if tier else 0.0, True
+        patience, may_use_dask = tier.config.wait if tier else 0.0, not is_open
         while True:
             # The lease is taken only with a worker free, so that nodes split a common list.
             async with self._turn(order, ticket, may_use_dask):
                 if entry := self._binaries.in_memory(order.digest):  # from the other kind of export
                     return entry, "joined"
-                lease = await tier.claim(order.digest) if tier and patience > 0 else Lease()
-                if lease and (entry := await self._build(order, ticket, lease, may_use_dask)):
+                lease: Lease | None = Lease()
+                if tier and patience > 0:
+                    lease = await tier.claim(order.digest, is_open=is_open)
+                    if lease and is_open and (entry := await self._from_tier(order, ticket)):
+                        tier.give_up(lease, failed=False)
+                        return entry, "remote"
+                first = may_use_dask or is_open
+                if lease and (entry := await self._build(order, ticket, lease, first)):
                     return entry, "compiled"
             ticket.reset()
             if lease:  # The Dask worker lost the build, so retry it locally.
@@ -164,7 +231,10 @@ class Builder:
 
     async def _from_tier(self, order: Order, ticket: Ticket) -> Entry | None:
         urgent = ticket.priority is Priority.WAITING
-        entry = await self._tier.fetch(order.digest, urgent=urgent) if self._tier else None
+        if order.answers:
+            entry = await self._observed.in_tier(order, urgent)
+        else:
+            entry = await self._tier.fetch(order.digest, urgent=urgent) if self._tier else None
         if entry:
             entry = entry.with_labels((order.label,))
             await self._binaries.add(entry)
@@ -207,9 +277,12 @@ class Builder:
             labels=(order.label,),
             lowered=product.lowered,
             launch_folder=product.launch_folder,
+            link_options=product.link_options,
         )
         entry = Entry(meta, product.binary).with_files(product.files)
-        if ticket.priority is not Priority.BACKGROUND:
+        if order.answers:
+            entry = await self._observed.with_manifest(order, answer, entry)
+        elif ticket.priority is not Priority.BACKGROUND:
             self._recipes.note(order, meta, missed=reason)
         writing = tier.publish(entry, lease) if tier else None
         await self._binaries.add(entry)
@@ -220,9 +293,11 @@ class Builder:
     async def _compile(self, order: Order, ticket: Ticket) -> Compiled | None:
         target = order.target
         profile = target.worker_for(order.label.uid)
-        message = Compile(
-            order.job, target.device, order.export, order.export or profile.guest is None
-        )
+        job = order.job
+        if job.observed:  # The worker asks for those that it needs.
+            bare = msgspec.structs.replace(job.observed, answers={})
+            job = msgspec.structs.replace(job, observed=bare)
+        message = Compile(job, target.device, order.export, order.export or profile.guest is None)
         stack = resources.stack_of(order.pid)
         try:
             if self._overflow and ticket.dask_worker:
@@ -233,15 +308,18 @@ class Builder:
             if await look_up(self._folders.free_bytes) < FULL_BYTES:
                 await self._binaries.make_room()
 
+            ask = self._observed.lookups(order).ask if order.answers else None
+
             def run(background: bool) -> Coroutine[Any, Any, Compiled]:
                 return self._blame.compile(
-                    profile._replace(background=background), message, order.pid
+                    profile._replace(background=background), message, order.pid, ask=ask
                 )
 
             answer = await at_priority(ticket, run)
         except (CompilerCrashError, BuildLimitError) as error:
             log.warning("%s on %s: %s", order.digest[:12], target.device.name, error.message)
-            self._fatal[order.digest, order.export] = _Fatal(m.Failure.of(error), stack)
+            if not order.answers:  # An open order's digest would blame mended headers too.
+                self._fatal[order.digest, order.export] = _Fatal(m.Failure.of(error), stack)
             raise
         if not target.is_current():  # The worker may have loaded the old driver or the new.
             raise UnservableError("the driver changed during the build", reason="driver-changed")

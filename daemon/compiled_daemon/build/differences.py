@@ -30,7 +30,17 @@ def between(old: Recipe, old_job: Job, new: Recipe, new_job: Job) -> Iterator[st
         yield "the name expressions differ"
     if old_job.source != new_job.source:
         yield f"the source differs from line {_first_change(old_job.source, new_job.source)}"
-    yield from _header_changes(_headers(old_job, was.renames), _headers(new_job, now.renames))
+    changes = [*_header_changes(_headers(old_job, was.renames), _headers(new_job, now.renames))]
+    yield from changes
+    if not changes and _places(old_job) != _places(new_job):
+        yield "the headers lie in other folders, and their paths can reach the output"
+
+
+def _places(job: Job) -> tuple[bytes, ...]:
+    if not (observed := job.observed):
+        return ()
+    working = observed.answers.get(b".") if observed.debug else None
+    return (*observed.folders, working.content if working else b"")
 
 
 def _changes(what: str, was: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:
@@ -54,7 +64,13 @@ def _options(job: Job, parameters: Mapping[str, int]) -> dict[str, str]:
 
 def _headers(job: Job, renames: Mapping[bytes, bytes]) -> dict[str, tuple[bytes, bytes]]:
     """By the caller's path: the name inside its include folder, and the content."""
-    result = {}
+    result = {os.fsdecode(name): (name, text) for name, text in job.embedded}
+    if observed := job.observed:
+        result |= {os.fsdecode(name): (name, text) for name, text in observed.given.items()}
+        for path, file in observed.answers.items():
+            inside = (path.removeprefix(f + b"/") for f in observed.folders if path.startswith(f))
+            if file and not file.folder:
+                result[os.fsdecode(path)] = next(inside, path), file.content
     for path, content in job.files:
         from_cwd = os.path.relpath(b"/" + path, b"/" + job.cwd)
         prefix = next((each for each in renames if from_cwd.startswith(each)), None)

@@ -8,16 +8,20 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from compiled import compilers
-from compiled.compilers.interface import Backend
+from compiled.compilers.interface import Backend, Options
+from compiled.compilers.job import Job
 from compiled.config import routines
 from compiled.config.routines import Part
-from compiled.errors import RequestError
+from compiled.errors import RequestError, UnservableError, unknown
 from compiled.protocol import messages as m
 from compiled.protocol.records import Routine
+from compiled_daemon.build.observed import ObservedBuilds
 from compiled_daemon.build.routine_book import RoutineBook
 from compiled_daemon.devices.inventory import Inventory
+from compiled_daemon.headers.copies import Copies
 from compiled_daemon.headers.search import Search
-from compiled_daemon.headers.snapshots import Snapshots
+from compiled_daemon.headers.snapshots import Snapshot, Snapshots
+from compiled_daemon.model.answers import Answers
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.model.entry import Label
 from compiled_daemon.model.keys import binary_digest
@@ -42,6 +46,8 @@ class Planner:
         routines: RoutineBook,
         inventory: Inventory,
         snapshots: Snapshots,
+        copies: Copies,
+        observed: ObservedBuilds,
         parameters: ParameterTable,
         runtimes: RuntimeTable,
         pins: PinTable,
@@ -49,6 +55,8 @@ class Planner:
         self._routines = routines
         self._inventory = inventory
         self._snapshots = snapshots
+        self._copies = copies
+        self._observed = observed
         self._parameters = parameters
         self._runtimes = runtimes
         self._pins = pins
@@ -68,7 +76,8 @@ class Planner:
             if pin := self._pins.find(caller, request.routine, request.shapes, target.device):
                 label = Label(caller.uid, request.routine, request.precision)
                 order = await Order.of(pin.job, target, label, caller.pid)
-                await self._pins.follow(pin, order.digest)
+                if known_order := await self._observed.closed(order):
+                    await self._pins.follow(pin, known_order.digest)
                 return order._replace(launches=pin.launches)
             if request.best:
                 request = self._with_best(caller, request, target)
@@ -108,23 +117,60 @@ class Planner:
             routines.check_header_names(request.headers)
         if isinstance(request.options, bytes):
             backend.check_options(target.device, request.options)
+        if request.step not in ("", *backend.steps):
+            raise RequestError(unknown("step", request.step, backend.steps))
         options = backend.parse(request.options)
         search = Search(tuple(dict.fromkeys(options.folders)), request.headers, working_folder=True)
-        snapshot = await self._snapshots.take(
-            caller, backend.name, request.source, options, search, request.names
+        bare = Job(
+            backend.name,
+            request.source,
+            options.flags,
+            names=request.names,
+            step=request.step,
+            embedded=request.embedded,
+            inputs=request.inputs,
         )
-        return Order(
-            digest=binary_digest(target.compiler, snapshot.digest),
-            job_digest=snapshot.digest,
-            job=snapshot.job,
+        order = Order(
+            digest="",
+            job_digest="",
+            job=bare,
             target=target,
             label=Label(caller.uid, request.routine, request.precision),
             pid=caller.pid,
             export=request.export and backend.has_full_export(target.device),
             parameters=request.parameters,
-            naming=Naming((Part(request.name, 1),) if request.name else (), snapshot.renames),
-            self_contained=not (snapshot.read or request.shapes),
+            naming=Naming((Part(request.name, 1),) if request.name else ()),
+            self_contained=not request.shapes,
         )
+        return await self._with_headers(order, caller, options, search)
+
+    async def _with_headers(
+        self, order: Order, reader: Caller, options: Options, search: Search
+    ) -> Order:
+        """Gives the order its job and its digests."""
+        answers = Answers(self._copies.reader(reader))
+        snapshot = await self._snapshots.take(reader.uid, answers, order.job, options, search)
+
+        def ordered(each: Snapshot) -> Order:
+            return order._replace(
+                digest=binary_digest(order.target.compiler, each.digest),
+                job_digest=each.digest,
+                job=each.job,
+                naming=order.naming._replace(renames=each.renames),
+                self_contained=order.self_contained and not (each.read or each.job.observed),
+            )
+
+        if not snapshot.job.observed:
+            return ordered(snapshot)
+        released = snapshot.released and ordered(snapshot.released)
+        if not answers.known:
+            await answers.read([b"."])
+        if reader.reports_folders:
+            return ordered(snapshot)._replace(answers=answers, released=released)
+        if not released:
+            text = "only a newer client can have the headers of this source observed"
+            raise UnservableError(text, reason="computed-include")
+        return released
 
     async def plan_routine(
         self,
@@ -145,19 +191,17 @@ class Planner:
         if own is not None and not set(options.folders) <= set(backend.parse(own).folders):
             reader = caller  # It added include folders, and must read them with its own rights.
         search = Search(tuple(dict.fromkeys(options.folders)), {}, working_folder=False)
-        snapshot = await self._snapshots.take(
-            reader, backend.name, expansion.source, options, search, routine.names
-        )
-        return Order(
-            digest=binary_digest(target.compiler, snapshot.digest),
-            job_digest=snapshot.digest,
-            job=snapshot.job,
+        order = Order(
+            digest="",
+            job_digest="",
+            job=Job(backend.name, expansion.source, options.flags, names=routine.names),
             target=target,
             label=Label(caller.uid, routine.name, precision),
             pid=caller.pid,
             parameters=expansion.parameters,
-            naming=Naming(expansion.parts, snapshot.renames),
+            naming=Naming(expansion.parts),
         )
+        return await self._with_headers(order, reader, options, search)
 
     def _tuned(
         self, caller: Caller, routine: Routine, target: Target, precision: str

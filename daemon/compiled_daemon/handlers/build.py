@@ -14,7 +14,7 @@ from compiled_daemon.build.driver_files import DriverCacheFiller
 from compiled_daemon.build.misses import MissLog
 from compiled_daemon.build.planner import Planner
 from compiled_daemon.model.caller import Caller
-from compiled_daemon.model.order import Priority
+from compiled_daemon.model.order import Order, Priority
 from compiled_daemon.store.binaries import Binaries
 from compiled_daemon.store.programs import Programs
 
@@ -52,11 +52,11 @@ class BuildHandlers:
     async def build(self, caller: Caller, request: m.Build) -> m.Built:
         with self._misses.counting(caller):
             order = await self._planner.plan(caller, request)
-            if self._refused and (caller.uid, order.digest) in self._refused:
-                raise UnservableError("the driver refused this binary before", reason="refused")
-            entry, origin = await self._builder.obtain(
+            self._check_refusals(caller, order)
+            order, entry, origin = await self._builder.obtain(
                 order, Priority.WAITING, context=request.context
             )
+            self._check_refusals(caller, order)  # An open order has its digest only now.
             binary = order.target.backend.binary_for(
                 order.target.device, request.environment, entry.binary
             )
@@ -86,7 +86,14 @@ class BuildHandlers:
             driver_cache=cache,
             driver_files=tuple(entry.files) if cache else (),
             launch_folder=entry.meta.launch_folder if cache else "",
+            link_options=entry.meta.link_options,
         )
+
+    def _check_refusals(self, caller: Caller, order: Order) -> None:
+        if (self._refused and (caller.uid, order.digest) in self._refused) or (
+            order.job.observed and self._binaries.refusals.is_hopeless(order.digest)
+        ):
+            raise UnservableError("the driver refused this binary before", reason="refused")
 
     async def driver_files(self, caller: Caller, request: m.GetDriverFiles) -> m.DriverFiles:
         contents = await self._filler.files(caller.uid, request)

@@ -96,7 +96,8 @@ def admissible(caller: Caller, record: bundle.Item) -> bool:
     bare = msgspec.structs.replace(
         Job(job.backend, job.source), flags=options.flags, names=job.names
     )
-    return job == bare and scan(job.source).self_contained
+    texts = job.source, b"\n".join(job.flags)
+    return job == bare and not options.reads_headers and all(scan(t).self_contained for t in texts)
 
 
 def _recipe(caller: Caller, record: bundle.Recorded) -> Recipe:

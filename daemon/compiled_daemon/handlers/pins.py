@@ -60,7 +60,7 @@ class PinHandlers:
         with self._misses.counting(caller):
             target = await self._planner.target_of(caller, build, backend)
             order = await self._planner.plan_source(caller, build, target)
-            entry, _ = await self._builder.obtain(order, Priority.WAITING)
+            order, entry, _ = await self._builder.obtain(order, Priority.WAITING)
         for launch in request.launches:
             _check(launch, entry.meta)
         made = PinnedProgram(

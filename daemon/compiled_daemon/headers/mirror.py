@@ -4,6 +4,9 @@
     include-0/ ... those include folders, in order, that hold something
 
 Each lies as many folders deep as the includes climb with "..".
+
+Where the paths matter, the first release rewrote the texts. Such jobs are still made here, so that
+what it stored is found, but they are marked as not exact.
 """
 
 from __future__ import annotations
@@ -12,11 +15,19 @@ import os
 import re
 from typing import NamedTuple
 
+from compiled import compilers
 from compiled.compilers.interface import Options
 from compiled.compilers.job import Job
 from compiled.compilers.scan import BOM, scan
-from compiled.errors import UnservableError
-from compiled_daemon.headers.search import ABSOLUTE, ROOT_ALIAS, WORKING, Headers, Place, Search
+from compiled_daemon.headers.search import (
+    ABSOLUTE,
+    ROOT_ALIAS,
+    WORKING,
+    CannotFollowError,
+    Headers,
+    Place,
+    Search,
+)
 
 _MAX_CLIMB = 8
 _ABSOLUTE_NAME = re.compile(rb'(\b(?:include|__has_include)[ \t(]*["<])/')
@@ -25,6 +36,7 @@ _ABSOLUTE_NAME = re.compile(rb'(\b(?:include|__has_include)[ \t(]*["<])/')
 class Mirror(NamedTuple):
     job: Job
     renames: dict[bytes, bytes]  # how paths in the worker's log begin, and how the caller's do
+    exact: bool  # The copy behaves as the caller's files do, with no text rewritten.
 
 
 def arrange(
@@ -33,6 +45,8 @@ def arrange(
     climb = max((_climb(place.path) for place in headers.looked), default=0)
     if climb > _MAX_CLIMB:
         raise _unsupported(f'an include climbs over {_MAX_CLIMB} folders with ".."')
+    _check_neighbours(search, headers)
+    path_macros = (*compilers.get(backend).path_macros, b"__PRETTY_FUNCTION__")
     padding = b"/.up" * climb
     used = sorted({place.root for place, file in headers.looked.items() if file} - {WORKING})
     roots = {root: b"include-%d%s" % (n, padding) for n, root in enumerate(used)}
@@ -86,7 +100,27 @@ def arrange(
     renames = {folder + b"/": search.spelling(Place(root, b"")) for root, folder in folders.items()}
     if absolute:
         renames[ROOT_ALIAS + b"/"] = b"/"
-    return Mirror(job, renames)
+    texts = [file.content for file in headers.looked.values() if file]
+    shows_paths = any(word in text for text in (source, *texts) for word in path_macros)
+    paths_matter = bool(files) and (headers.names_itself or options.debug or shows_paths)
+    return Mirror(job, renames, exact=not (absolute or paths_matter))
+
+
+def _check_neighbours(search: Search, headers: Headers) -> None:
+    """clang takes a file's folder from the first path that led to it, which copies would hide."""
+    first: dict[tuple[int, int], Place] = {}
+    for place, file in headers.looked.items():
+        if not (file and file.inode):
+            continue
+        other = first.setdefault((file.device, file.inode), place)
+        for include in scan(file.content).includes if other != place else ():
+            ours, theirs = (
+                headers.looked.get(next(search.candidates(include, each)))
+                for each in (place, other)
+            )
+            if include.quoted and (ours and ours.inode) != (theirs and theirs.inode):
+                path = os.fsdecode(search.spelling(place))
+                raise _unsupported(f"{path} is linked into two folders")
 
 
 def _climb(path: bytes) -> int:
@@ -103,16 +137,17 @@ def _aliased(text: bytes) -> bytes:
     """Point absolute includes into the snapshot."""
     if not any(each.name.startswith(b"/") for each in scan(text).includes):
         return text
-    text = _ABSOLUTE_NAME.sub(rb"\1" + ROOT_ALIAS + b"/", text)
-    if any(each.name.startswith(b"/") for each in scan(text).includes):
+    in_directives = len(re.findall(rb'(?m)^[ \t]*#[ \t]*include[ \t]*["<]/', text))
+    text, changes = _ABSOLUTE_NAME.subn(rb"\1" + ROOT_ALIAS + b"/", text)
+    if changes != in_directives or any(e.name.startswith(b"/") for e in scan(text).includes):
         raise _unsupported("an include with an absolute path is written in an unusual way")
     return text
 
 
-def _ambiguous(search: Search, place: Place) -> UnservableError:
+def _ambiguous(search: Search, place: Place) -> CannotFollowError:
     path = os.fsdecode(search.spelling(place))
     return _unsupported(f'{path} goes through a symbolic link and back with ".."')
 
 
-def _unsupported(text: str) -> UnservableError:
-    return UnservableError(text, reason="unsupported-include")
+def _unsupported(text: str) -> CannotFollowError:
+    return CannotFollowError(text, reason="unsupported-include")

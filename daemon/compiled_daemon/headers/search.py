@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -20,8 +20,7 @@ from compiled.errors import UnservableError
 from compiled.protocol.files import ANY_KIND
 from compiled.protocol.records import File
 from compiled_daemon.base.blocking import by_size
-
-Reader = Callable[[Sequence[bytes]], Awaitable[Sequence[File | None]]]
+from compiled_daemon.model.answers import Reader
 
 # Roots are numbered. The include folders follow these.
 GIVEN, WORKING, ABSOLUTE, FIRST_FOLDER = range(4)
@@ -74,7 +73,16 @@ class Headers(NamedTuple):
     names_itself: bool  # Some file uses __FILE__.
 
 
-async def scanned(text: bytes, what: bytes, digest: bytes | None = None) -> Scan:
+class CannotFollowError(UnservableError):
+    """The scanner cannot tell what will be read, because of the file at `path`, if that is set."""
+
+    def __init__(self, message: str, *, reason: str, path: bytes = b"") -> None:
+        super().__init__(message, reason=reason)
+        self.path = path
+
+
+async def scanned(text: bytes, path: bytes, digest: bytes | None = None) -> Scan:
+    """`path` is empty for the source."""
     digest = digest or await by_size(len(text), lambda: hashlib.sha256(text).digest())
     result = _scans.get(digest)
     if result is None:
@@ -82,7 +90,10 @@ async def scanned(text: bytes, what: bytes, digest: bytes | None = None) -> Scan
         _scans[digest] = result
     if result.obstacle:
         reason, detail = result.obstacle
-        raise UnservableError(f"{os.fsdecode(what)} {detail}", reason=reason)
+        text_of_error = f"{os.fsdecode(path) or 'the source'} {detail}"
+        if reason == "time-macro":
+            raise UnservableError(text_of_error, reason=reason)
+        raise CannotFollowError(text_of_error, reason=reason, path=path)
     return result
 
 
@@ -100,7 +111,7 @@ async def gather(source: Scan, search: Search, read: Reader, limits: Limits) -> 
         ]
         new = list(dict.fromkeys(p for _, places in wanted for p in places if p not in looked))
         if len(looked) + len(new) > 16 * limits.header_count:
-            raise _too_many(f"{16 * limits.header_count} places to look for headers", "count")
+            raise too_many(f"{16 * limits.header_count} places to look for headers", "count")
         on_disk = [place for place in new if place.root != GIVEN]
         looked.update(zip(on_disk, await read(list(map(search.spelling, on_disk))), strict=True))
         pending = []
@@ -113,14 +124,14 @@ async def gather(source: Scan, search: Search, read: Reader, limits: Limits) -> 
                 continue
             if file.error:
                 text = f"cannot read {os.fsdecode(path)}: {file.error}"
-                raise UnservableError(text, reason="unreadable-header")
+                raise CannotFollowError(text, reason="unreadable-header", path=path)
             seen.add(place.normal())
             size += len(file.content)
             if len(seen) > limits.header_count:
-                raise _too_many(f"{limits.header_count} headers", "count")
+                raise too_many(f"{limits.header_count} headers", "count")
             if size > limits.header_size:
-                raise _too_many(f"{show_size(limits.header_size)} of headers", "size")
-            pending.append((place, await scanned(file.content, path)))
+                raise too_many(f"{show_size(limits.header_size)} of headers", "size")
+            pending.append((place, await scanned(file.content, path, file.digest)))
             names_itself |= pending[-1][1].names_itself
         for include, places in wanted:
             if not any(looked[place] for place in places):
@@ -135,6 +146,6 @@ async def shadows(names: Sequence[bytes], search: Search, read: Reader) -> bool:
     return given or any(await read([path + ANY_KIND for path in paths]))
 
 
-def _too_many(what: str, key: str) -> UnservableError:
+def too_many(what: str, key: str) -> CannotFollowError:
     text = f"the source has over {what}; `header_{key}` under [limits] raises that"
-    return UnservableError(text, reason="too-large")
+    return CannotFollowError(text, reason="too-large")

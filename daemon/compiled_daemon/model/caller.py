@@ -24,6 +24,7 @@ class Caller:
 
     uid = OWNER
     pid = 0
+    reports_folders = True  # A client of the first release does not, which its first answer shows.
 
     @property
     def trusted(self) -> bool:
@@ -42,6 +43,12 @@ class Caller:
         self, paths: Sequence[bytes], piece: tuple[int, int] | None = None
     ) -> Sequence[File | None]:
         return await asyncio.to_thread(lambda: tuple(files.read(path, piece) for path in paths))
+
+    async def look(
+        self, paths: Sequence[bytes], stamps: Sequence[bytes]
+    ) -> Sequence[File | bool | None]:
+        """As `read`, with folders too. True stands for a file that still has its stamp."""
+        return await asyncio.to_thread(lambda: tuple(map(files.look, paths, stamps)))
 
     async def tell(self, news: m.Message) -> None:
         """Send a message that does not end the request."""

@@ -34,6 +34,9 @@ class Meta(Record, frozen=True):
     files: dict[str, int] = {}  # for the caller's driver cache: path and size
     launch_folder: str = ""
     native: bool | None = None  # whether the cubin in `files` passed its check, once it had one
+    link_options: bytes = b""
+    manifest: bytes = b""  # as msgpack, if the headers were observed
+    listed_under: str = ""  # the digest of the same order without its headers
 
 
 class Entry(NamedTuple):
@@ -43,7 +46,8 @@ class Entry(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.binary) + len(self.meta.log) + sum(self.meta.files.values()) + 512
+        parts = self.binary, self.meta.log, self.meta.manifest
+        return sum(map(len, parts)) + sum(self.meta.files.values()) + 512
 
     def with_meta(self, **changes: object) -> Entry:
         return self._replace(meta=msgspec.structs.replace(self.meta, **changes))

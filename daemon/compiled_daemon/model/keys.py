@@ -13,6 +13,7 @@ import msgspec
 
 from compiled import compilers
 from compiled.compilers.interface import Environment
+from compiled.compilers.job import Job
 from compiled.protocol.records import Device
 
 KEY_VERSION = 1
@@ -36,6 +37,15 @@ def with_kind(device: Device, number: str) -> Device:
 
 def compiler_digest(device: Device, steering: Environment) -> str:
     return digest_of(KEY_VERSION, device.kind, steering)
+
+
+def job_digest(job: Job) -> str:
+    """For an observed job, this leaves out the headers and where they lie. A manifest adds them."""
+    if not (observed := job.observed):
+        return digest_of(job)
+    folders = (b"",) * len(observed.folders)
+    bare = msgspec.structs.replace(observed, folders=folders, answers={})
+    return digest_of(msgspec.structs.replace(job, observed=bare))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiled.compilers.job import Job
 from compiled.config.routines import Part
-from compiled.protocol.records import Launch
+from compiled.protocol.records import File, Launch
 from compiled_daemon.base.blocking import by_size
+from compiled_daemon.model.answers import Answers, Reader
 from compiled_daemon.model.entry import Label
-from compiled_daemon.model.keys import binary_digest, digest_of
+from compiled_daemon.model.keys import binary_digest, job_digest
 from compiled_daemon.model.target import Target
 
 
@@ -46,8 +47,16 @@ class Naming(NamedTuple):
         return b"%s%s%d" % (part.name, match[1], line - part.first_line + 1)
 
 
+async def _unrecorded(paths: Sequence[bytes]) -> list[File]:
+    return [File(error="this compiler looks for it, and it was not recorded")] * len(paths)
+
+
 class Order(NamedTuple):
-    """A job, with what it is for and who asks."""
+    """A job, with what it is for and who asks.
+
+    An order for an observed job is *open* until a manifest is found or made for it. Until then it
+    has `answers`, and its digests leave out the headers.
+    """
 
     digest: str  # of the binary
     job_digest: str
@@ -60,11 +69,19 @@ class Order(NamedTuple):
     naming: Naming = Naming()
     self_contained: bool = False  # Nothing outside the request can change it.
     launches: tuple[Launch, ...] = ()  # These are set if a pin is served.
+    answers: Answers | None = None
+    released: Order | None = None  # the same build under a key of the first release
 
     @classmethod
-    async def of(cls, job: Job, target: Target, label: Label, pid: int = 0) -> Order:
-        content = await by_size(job.size, lambda: digest_of(job))
-        return cls(binary_digest(target.compiler, content), content, job, target, label, pid)
+    async def of(
+        cls, job: Job, target: Target, label: Label, pid: int = 0, reader: Reader | None = None
+    ) -> Order:
+        """Orders a stored job. `reader` answers for the headers that an observed one lacks."""
+        content = await by_size(job.size, lambda: job_digest(job))
+        order = cls(binary_digest(target.compiler, content), content, job, target, label, pid)
+        if job.observed:
+            return order._replace(answers=Answers(reader or _unrecorded, job.observed.answers))
+        return order
 
     @property
     def title(self) -> str:

@@ -22,6 +22,7 @@ class Profile(NamedTuple):
     generation: int = 0  # of the drivers' files
     background: bool = False
     stack: int = 0  # its stack limit, if that is not the daemon's
+    own_process: bool = False  # even where builds run on the daemon's threads
     guest: int | None = None  # another user, whose sources no other worker sees
 
 

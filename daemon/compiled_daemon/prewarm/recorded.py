@@ -16,6 +16,7 @@ from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.devices.view import View
+from compiled_daemon.headers.copies import Copies
 from compiled_daemon.model.caller import DAEMON, Caller
 from compiled_daemon.model.entry import Label
 from compiled_daemon.model.keys import binary_digest
@@ -48,6 +49,7 @@ class RecordedBuilds:
         pool: WorkerPool,
         runner: PrewarmRunner,
         background: Tasks,
+        copies: Copies,
     ) -> None:
         self._config = config
         self._recipes = recipes
@@ -55,6 +57,7 @@ class RecordedBuilds:
         self._pool = pool
         self._runner = runner
         self._background = background
+        self._copies = copies
 
     async def items(self, caller: Caller, environment: Environment) -> list[PrewarmItem]:
         items: list[PrewarmItem] = []
@@ -101,9 +104,10 @@ class RecordedBuilds:
         job, details = await self._recipes.job(recipe.content), recipe.details
         if job is None:
             raise UnservableError("its recipe was evicted")
-        order = await Order.of(
-            job, target, Label(recipe.uid, details.routine, details.precision), caller.pid
-        )
+        label = Label(recipe.uid, details.routine, details.precision)
+        # Another compiler may look for more headers. Only the recipe's own user can be asked.
+        reader = self._copies.reader(caller) if caller.pid and caller.uid == recipe.uid else None
+        order = await Order.of(job, target, label, caller.pid, reader)
         return order._replace(parameters=details.parameters, naming=Naming((), details.renames))
 
     async def follow_drivers(self, at_start: bool) -> None:

@@ -98,7 +98,7 @@ class PrewarmRunner:
     ) -> Outcome:
         try:
             with self._misses.counting(DAEMON):
-                entry, origin = await self._builder.obtain(plan, priority, cost=cost)
+                plan, entry, origin = await self._builder.obtain(plan, priority, cost=cost)
             if not (await self._binaries.on_disk(plan.digest) or await self._binaries.store(entry)):
                 raise UnservableError("built, but not stored: the disk or `max_size` has no room")
             if self._tier and origin in ("memory", "disk"):

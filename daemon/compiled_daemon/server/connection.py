@@ -15,7 +15,7 @@ from compiled import compilers
 from compiled.base import sockets
 from compiled.base.units import show_size
 from compiled.config import Limits
-from compiled.errors import CompiledError, ProtocolError, UnavailableError
+from compiled.errors import CompiledError, ProtocolError, UnavailableError, UnservableError
 from compiled.protocol import codec
 from compiled.protocol import messages as m
 from compiled.protocol.records import File
@@ -34,7 +34,7 @@ _OTHERS_AT_ONCE = 8  # requests other than builds, whose replies can be large
 @functools.cache
 def _welcome() -> m.Welcome:
     variables = {name: compilers.get(name).variables for name in compilers.names()}
-    return m.Welcome(m.PROTOCOL_VERSION, __version__, os.getpid(), variables)
+    return m.Welcome(m.PROTOCOL_VERSION, __version__, os.getpid(), variables, ("step",))
 
 
 def _over(what: str, key: str) -> UnavailableError:
@@ -86,7 +86,7 @@ class Exchange(Caller):
         self.pid, self.uid, _ = connection.peer
         self.request = request
         self.size = 0  # of the frames that it holds on to
-        self.questions: dict[int, asyncio.Future[m.Files]] = {}
+        self.questions: dict[int, asyncio.Future[m.Files | None]] = {}
         self._connection = connection
         self._id = request_id
         self._serials = itertools.count(1)
@@ -105,14 +105,37 @@ class Exchange(Caller):
     async def read(
         self, paths: Sequence[bytes], piece: tuple[int, int] | None = None
     ) -> Sequence[File | None]:
-        serial = next(self._serials)
-        answer: asyncio.Future[m.Files] = asyncio.get_running_loop().create_future()
-        self.questions[serial] = answer
-        await self.tell(m.NeedFiles(serial, tuple(paths), piece))
-        files = (await answer).files
-        if len(files) != len(paths):
-            raise ProtocolError(f"asked for {len(paths)} files, but got {len(files)}")
-        return files
+        found = await self._ask(m.NeedFiles(next(self._serials), tuple(paths), piece))
+        return [None if isinstance(each, bool) else each for each in found.files]
+
+    async def look(
+        self, paths: Sequence[bytes], stamps: Sequence[bytes]
+    ) -> Sequence[File | bool | None]:
+        found = await self._ask(m.NeedFiles(next(self._serials), tuple(paths), None, tuple(stamps)))
+        self.reports_folders = found.stamped
+        return found.files
+
+    async def _ask(self, question: m.NeedFiles) -> m.Files:
+        answer: asyncio.Future[m.Files | None] = asyncio.get_running_loop().create_future()
+        if self._connection.open.get(self._id) is self:
+            self.questions[question.serial] = answer
+            await self.tell(question)
+        else:
+            answer.set_result(None)
+        if (found := await answer) is None:
+            text = "the caller left while its headers were needed"
+            raise UnservableError(text, reason="caller-left")
+        if len(found.files) != len(question.paths):
+            raise ProtocolError(
+                f"asked for {len(question.paths)} files, but got {len(found.files)}"
+            )
+        return found
+
+    def drop_questions(self) -> None:
+        """A build that others have joined may still wait for an answer of this request's."""
+        for question in self.questions.values():
+            if not question.done():
+                question.set_result(None)
 
     async def tell(self, news: m.Message) -> None:
         # Waiting first, so that a client that never reads has no replies piled up for it.
@@ -298,4 +321,5 @@ class Connection(asyncio.Protocol):
         if self.open.get(request_id) is exchange:
             del self.open[request_id]
             self._hold(-exchange.size)
+            exchange.drop_questions()
         self._server.note_activity()

@@ -15,6 +15,7 @@ from compiled_daemon.build.builder import Builder
 from compiled_daemon.build.dask.overflow import Overflow
 from compiled_daemon.build.driver_files import DriverCacheFiller
 from compiled_daemon.build.misses import MissLog
+from compiled_daemon.build.observed import ObservedBuilds
 from compiled_daemon.build.planner import Planner
 from compiled_daemon.build.queues import Queues
 from compiled_daemon.build.routine_book import RoutineBook
@@ -29,6 +30,7 @@ from compiled_daemon.handlers.service import ServiceHandlers
 from compiled_daemon.handlers.sharing import SharingHandlers
 from compiled_daemon.handlers.status import Status
 from compiled_daemon.handlers.tuning import TuningHandlers
+from compiled_daemon.headers.copies import Copies
 from compiled_daemon.headers.snapshots import Snapshots
 from compiled_daemon.prewarm.clblast import ClblastItems
 from compiled_daemon.prewarm.prewarmer import Prewarmer
@@ -74,7 +76,10 @@ class Parts:
 
         inventory = Inventory(pool, Probes(folders.host), config)
         routines = RoutineBook(config)
-        planner = Planner(routines, inventory, Snapshots(config), parameters, runtimes, pins)
+        copies, observed = Copies(), ObservedBuilds(config, binaries, tier)
+        planner = Planner(
+            routines, inventory, Snapshots(config), copies, observed, parameters, runtimes, pins
+        )
         queues = Queues(config.budget)
         config.follow_budget(lambda: queues.resize(config.budget))
         dask = config.now.dask
@@ -89,6 +94,7 @@ class Parts:
             Blame(pool, folders),
             folders,
             overflow,
+            observed,
             counters,
         )
         self.flights = builder.flights
@@ -98,7 +104,7 @@ class Parts:
         misses = MissLog(recipes, counters)
 
         runner = PrewarmRunner(builder, binaries, recipes, tier, filler, misses)
-        self.recorded = RecordedBuilds(config, recipes, inventory, pool, runner, background)
+        self.recorded = RecordedBuilds(config, recipes, inventory, pool, runner, background, copies)
         self.prewarmer = Prewarmer(
             config,
             routines,

@@ -53,6 +53,7 @@ class Binaries:
         self._tasks = Tasks()
         self._trimming = asyncio.Lock()
         self._writing = asyncio.Lock()
+        self._listing = asyncio.Lock()
         self.store_problem = ""
         self._config = config
         self._configure()
@@ -87,6 +88,11 @@ class Binaries:
     async def on_disk(self, digest: str) -> bool:
         disks = self._disks(digest)
         return await look_up(lambda: any(disk.size_of(digest) is not None for disk in disks))
+
+    async def listed_under(self, name: str) -> list[str]:
+        """Returns the digests of the entries that were built from the open order `name`."""
+        disks = self.disk, *self.lower
+        return await look_up(lambda: [each for disk in disks for each in disk.lists.read(name)])
 
     async def get(self, digest: str) -> tuple[Entry | None, str]:
         if entry := self.in_memory(digest):
@@ -128,6 +134,9 @@ class Binaries:
             self.store_problem = problem
             return False
         self.store_problem, self._may_make_room = "", True
+        if name := entry.meta.listed_under:
+            async with self._listing:
+                await asyncio.to_thread(self.disk.lists.add, name, digest, self.disk.has)
         self.disk_bytes += len(data) - (before or 0)
         self.disk_entries += before is None
         if self.disk_bytes > self._config.now.cache.max_size and not self._trimming.locked():
@@ -218,6 +227,7 @@ class Binaries:
         stored = await asyncio.to_thread(lambda: [each.digest for each in self.disk.scan()])
         digests = {*stored, *self.memory} - self._pinned()
         await self.remove(digests, "removed")
+        await self._sweep_lists()
         self.refusals.clear()
         return len(digests)
 
@@ -253,6 +263,12 @@ class Binaries:
             )
             await self._remove(victims, "evicted")
             self._counters.add("evictions", len(victims))
+            if victims:
+                await self._sweep_lists()
+
+    async def _sweep_lists(self) -> None:
+        async with self._listing:
+            await asyncio.to_thread(self.disk.lists.sweep, self.disk.has)
 
     def _measure(
         self, uses: dict[str, float], pinned: set[str], making_room: bool

@@ -19,6 +19,7 @@ from compiled_daemon.base.blocking import look_up
 from compiled_daemon.model.entry import Meta
 from compiled_daemon.store import entry_file as entries
 from compiled_daemon.store.entry_file import DamagedError
+from compiled_daemon.store.lists import Lists
 
 _ABANDONED_SECONDS = 3600
 
@@ -34,6 +35,7 @@ class Disk:
 
     def __init__(self, cache: Path) -> None:
         self.folder = str(cache / "binaries")
+        self.lists = Lists(cache)
 
     def path(self, digest: str) -> str:
         return f"{self.folder}/{digest[:2]}/{digest}"
@@ -43,6 +45,9 @@ class Disk:
             return os.stat(self.path(digest)).st_size
         except OSError:
             return None
+
+    def has(self, digest: str) -> bool:
+        return self.size_of(digest) is not None
 
     async def read(self, digest: str) -> bytes | None:
         if await look_up(lambda: self.size_of(digest)) is None:

@@ -14,6 +14,7 @@ Format 1:
 from __future__ import annotations
 
 import hashlib
+import re
 import struct
 from typing import BinaryIO
 
@@ -74,6 +75,6 @@ def _meta(data: bytes | memoryview, digest: str) -> Meta:
         meta = _decoder.decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise DamagedError(f"its metadata is unreadable: {error}") from None
-    if meta.digest != digest:
+    if meta.digest != digest or not re.fullmatch("(?:[0-9a-f]{64})?", meta.listed_under):
         raise DamagedError("it belongs to another key")
     return meta

@@ -7,6 +7,7 @@ import os
 import resource
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from compiled import compilers
@@ -16,7 +17,7 @@ from compiled.protocol import messages as m
 from compiled_daemon.model import resources
 from compiled_daemon.worker import confine
 from compiled_daemon.worker.compiler import Compiler
-from compiled_daemon.worker.messages import TO_WORKER, Probe
+from compiled_daemon.worker.messages import TO_WORKER, Answer, Probe, Question
 
 
 def _restart_with_stack(size: int) -> None:
@@ -25,6 +26,16 @@ def _restart_with_stack(size: int) -> None:
     soft = resource.RLIM_INFINITY if size == resources.UNLIMITED else size
     resource.setrlimit(resource.RLIMIT_STACK, (soft, hard))
     os.execv(sys.executable, [each for each in sys.orig_argv if not each.startswith("--stack=")])
+
+
+def _messages(link: socket.socket) -> Iterator[m.Message]:
+    decoder = codec.Decoder(TO_WORKER, max_frame=1 << 31)
+    inbox = memoryview(bytearray(1 << 20))
+    while size := link.recv_into(inbox):
+        decoder.feed(inbox[:size])
+        while frame := decoder.next():
+            assert isinstance(frame.message, m.Message)
+            yield frame.message
 
 
 def main() -> None:
@@ -48,24 +59,28 @@ def main() -> None:
     link = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     hidden = given.hide
-    compiler = Compiler(given.backend, given.scratch, given.library)
-    decoder = codec.Decoder(TO_WORKER, max_frame=1 << 31)
-    while data := link.recv(1 << 20):
-        decoder.feed(data)
-        while frame := decoder.next():
-            assert isinstance(frame.message, m.Message)
-            # Before a client's first byte reaches the compiler. The device says where that lies.
-            if hidden and (device := getattr(frame.message, "device", None)):
-                # Landlock's first version denies every move from one folder to another.
-                hinders = confine.landlock_version() == 1 and compilers.get(
-                    given.backend
-                ).moves_files(device)
-                files = *device.files, *device.watched
-                confine.confine(given.scratch, files, hidden, landlock=given.guest or not hinders)
-                hidden = None
-            link.sendall(codec.encode(frame.id, compiler.answer(frame.message)))
-            if frame.message == Probe(warm_up=True):
-                compiler.warm_up()
+    os.environ.pop("LD_PRELOAD", None)  # The linker that PoCL runs is not observed.
+    incoming = _messages(link)
+
+    def ask(question: Question) -> Answer:
+        link.sendall(codec.encode(1, question))
+        answer = next(incoming)
+        assert isinstance(answer, Answer)
+        return answer
+
+    compiler = Compiler(given.backend, given.scratch, given.library, ask)
+    for message in incoming:
+        # Before a client's first byte reaches the compiler. The device says where that lies.
+        if hidden and (device := getattr(message, "device", None)):
+            # Landlock's first version denies every move from one folder to another.
+            moves = compilers.get(given.backend).moves_files(device)
+            hinders = moves and confine.landlock_version() == 1
+            files = *device.files, *device.watched
+            confine.confine(given.scratch, files, hidden, landlock=given.guest or not hinders)
+            hidden = None
+        link.sendall(codec.encode(1, compiler.answer(message)))
+        if message == Probe(warm_up=True):
+            compiler.warm_up()
     os._exit(0)  # some drivers hang or crash in their exit handlers
 
 

@@ -24,6 +24,7 @@ from compiled_daemon.model import resources
 from compiled_daemon.model.target import Profile
 from compiled_daemon.worker.confine import landlock_version
 from compiled_daemon.worker.messages import Compile, Compiled
+from compiled_daemon.worker.observer import Ask
 from compiled_daemon.worker.pool import WorkerPool
 
 _TEMPORARY_BYTES = 64 << 20  # what a compiler may have written, and removed again when it failed
@@ -38,14 +39,19 @@ class Blame:
         self._suspect: set[Profile] = set()  # Their latest trial build failed.
 
     async def compile(
-        self, profile: Profile, message: Compile, pid: int = 0, limits: Limits | None = None
+        self,
+        profile: Profile,
+        message: Compile,
+        pid: int = 0,
+        limits: Limits | None = None,
+        ask: Ask | None = None,
     ) -> Compiled:
         """Compiles for the process `pid`, which is 0 if it is not known."""
         await self._check_room(FULL_BYTES)
         if profile in self._suspect:  # This fails sooner than two crashes would.
             await self._check_worker(profile, message)
         try:
-            answer = await self._attempt(profile, message, pid, limits)
+            answer = await self._attempt(profile, message, pid, limits, ask)
         except CompileError as error:
             await self._check_failure(error, profile, message, pid)
             raise
@@ -53,22 +59,22 @@ class Blame:
         return answer
 
     async def _attempt(
-        self, profile: Profile, message: Compile, pid: int, limits: Limits | None
+        self, profile: Profile, message: Compile, pid: int, limits: Limits | None, ask: Ask | None
     ) -> Compiled:
         try:
-            answer = await self._pool.call(profile, message, limits)
+            answer = await self._pool.call(profile, message, limits, ask)
         except CompilerCrashError:
             if not (stack := resources.stack_of(pid)):
                 raise
             if stack > resources.own(resource.RLIMIT_STACK)[1]:
                 raise _tighter(["ulimit -s"]) from None
-            answer = await self._pool.call(profile._replace(stack=stack), message, limits)
+            answer = await self._pool.call(profile._replace(stack=stack), message, limits, ask)
         except UnservableError as error:
             if error.reason != "export" or message.may_load:
                 raise
             # The pool does not use a worker again that was allowed to load a guest's code.
             loading = msgspec.structs.replace(message, may_load=True)
-            answer = await self._pool.call(profile, loading, limits)
+            answer = await self._pool.call(profile, loading, limits, ask)
         assert isinstance(answer, Compiled)
         return answer
 
@@ -100,7 +106,7 @@ class Blame:
         backend = compilers.get(profile.backend)
         trial = msgspec.structs.replace(message, job=Job(backend.name, backend.trial_source))
         try:
-            await self._attempt(profile, trial, 0, None)
+            await self._attempt(profile, trial, 0, None, None)
         except CompileError as error:
             self._suspect.add(profile)
             cause = await look_up(lambda: self._known_cause(profile, message))

@@ -27,13 +27,15 @@ from compiled_daemon.worker.messages import (
     MakeLaunchCode,
     Ping,
 )
+from compiled_daemon.worker.observer import Ask, Observer
 
 _TRIPWIRE = "compiled_header_is_not_in_the_snapshot"
 
 
 class Compiler:
-    def __init__(self, backend: str, scratch: Path, library: bytes) -> None:
+    def __init__(self, backend: str, scratch: Path, library: bytes, ask: Ask | None = None) -> None:
         self._backend = compilers.get(backend)
+        self._observer = ask and Observer(self._backend, scratch, ask)
         self._root = os.fsencode(scratch / "job")
         self._backend.prepare(scratch, library)
 
@@ -58,7 +60,8 @@ class Compiler:
                 known = self._backend.architectures()
                 return m.Devices(architectures=tuple(known), devices=tuple(self._backend.devices()))
             started = time.monotonic()
-            return Compiled(self._compile(message), time.monotonic() - started)
+            product, looked = self._compile(message)
+            return Compiled(product, time.monotonic() - started, looked)
         except CompiledError as error:
             return m.Failure.of(error)
         except Exception as error:
@@ -73,7 +76,7 @@ class Compiler:
             if len({each.name for each in devices}) == 1:
                 self.answer(Compile(Job(self._backend.name, b""), devices[0]))
 
-    def _compile(self, message: Compile) -> Product:
+    def _compile(self, message: Compile) -> tuple[Product, tuple[bytes, ...]]:
         job = message.job
         build = functools.partial(
             self._backend.compile,
@@ -81,10 +84,13 @@ class Compiler:
             export=message.export,
             may_load=message.may_load,
         )
+        if job.observed:
+            assert self._observer
+            return self._observer.compile(job, message.device, build)
         try:
             self._lay_out(job)
             with contextlib.chdir(self._path(job.cwd)):
-                return self._compile_guarded(job, build)
+                return self._compile_guarded(job, build), ()
         except CompileError as error:
             lacking = job.without_toolkit and self._backend.missing_own_header(error.log)
             if lacking or "': Permission denied" in error.log:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
+import msgspec
+
 from compiled.compilers.interface import Product
 from compiled.compilers.job import Job
 from compiled.protocol import messages as m
@@ -26,6 +30,28 @@ class Compile(m.Message, frozen=True):
 class Compiled(m.Message, frozen=True):
     product: Product
     seconds: float
+    looked: tuple[bytes, ...] = ()  # the paths that an observed compiler looked up
+
+
+class Question(m.Message, frozen=True):
+    """During an observed build, the worker asks for one of the caller's paths."""
+
+    path: bytes
+    have: int  # how many findings it has been sent in this build
+
+
+class Finding(msgspec.Struct, frozen=True, array_like=True):
+    path: bytes
+    kind: Literal["absent", "folder", "file", "unreadable"]
+    digest: bytes = b""
+    identity: tuple[int, int] = (0, 0)  # the device and the inode
+
+
+class Answer(m.Message, frozen=True):
+    """All that the daemon has learned since its last answer, and the content that was asked for."""
+
+    findings: tuple[Finding, ...]
+    content: bytes
 
 
 class MakeLaunchCode(m.Message, frozen=True):
@@ -53,5 +79,5 @@ class ClblastPrograms(m.Message, frozen=True):
     programs: tuple[tuple[str, str, bytes, bytes], ...]  # routine, precision, source, options
 
 
-TO_WORKER = (Ping, Probe, Compile, MakeLaunchCode, CompareBinaries, LearnClblast)
-FROM_WORKER = (m.Devices, Compiled, ClblastPrograms, m.DriverFiles, m.Done, m.Failure)
+TO_WORKER = (Ping, Probe, Compile, MakeLaunchCode, CompareBinaries, LearnClblast, Answer)
+FROM_WORKER = (m.Devices, Compiled, ClblastPrograms, m.DriverFiles, m.Done, m.Failure, Question)

@@ -20,6 +20,7 @@ from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.model.target import Profile
 from compiled_daemon.worker.environment import search_path
+from compiled_daemon.worker.observer import Ask
 from compiled_daemon.worker.process import ProcessWorker, ThreadWorker, Worker
 
 # After these, another worker may do better.
@@ -46,12 +47,21 @@ class WorkerPool:
         return len(self._busy) + len(self._idle)
 
     async def call(
-        self, profile: Profile, message: m.Message, limits: Limits | None = None
+        self,
+        profile: Profile,
+        message: m.Message,
+        limits: Limits | None = None,
+        ask: Ask | None = None,
     ) -> m.Message:
-        """Returns the worker's answer. Raises its error, or says that it crashed or was stopped."""
+        """Returns the worker's answer. Raises its error, or says that it crashed or was stopped.
+
+        `ask` answers the questions of an observed build, on an executor thread.
+        """
+        if ask and self._config.now.isolation == "thread":
+            profile = profile._replace(own_process=True)
         lend = self._lends_libraries
         try:
-            answer = await self._attempt(profile, self._take(profile), message, limits)
+            answer = await self._attempt(profile, self._take(profile), message, limits, ask)
         except (CompilerCrashError, UnservableError) as error:
             # An earlier build, or a signal from outside, may be to blame. A new worker tells.
             if isinstance(error, CompilerCrashError):
@@ -62,7 +72,7 @@ class WorkerPool:
                 raise
             log.warning("%s; trying again in a new worker", error.message)
             worker = self._new(profile, lend_libraries=lend)
-            answer = await self._attempt(profile, worker, message, limits)
+            answer = await self._attempt(profile, worker, message, limits, ask)
             self._lends_libraries |= lend
         if isinstance(answer, m.Failure):
             raise answer.error()
@@ -85,11 +95,16 @@ class WorkerPool:
         return any(its == profile for its, _ in self._idle.values())
 
     async def _attempt(
-        self, profile: Profile, worker: Worker, message: m.Message, limits: Limits | None = None
+        self,
+        profile: Profile,
+        worker: Worker,
+        message: m.Message,
+        limits: Limits | None = None,
+        ask: Ask | None = None,
     ) -> m.Message:
         loop, limits = asyncio.get_running_loop(), limits or self._config.now.limits
         self._busy.add(worker)
-        call = self._threads.submit(worker.call, message, limits)
+        call = self._threads.submit(worker.call, message, limits, ask)
         try:
             answer = await asyncio.wrap_future(call)
         except BaseException as error:
@@ -132,7 +147,7 @@ class WorkerPool:
             self._config.now.isolation == "thread"
             and same
             and backend.shares_process
-            and not disposable
+            and not (disposable or profile.own_process)
         ):
             return ThreadWorker(profile, self._scratch)
         self._counters.add("workers_started")

@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+from compiled import layer
 from compiled.base.text import last_line
 from compiled.config import Limits
 from compiled.errors import CompilerCrashError, UnservableError
@@ -25,14 +26,15 @@ from compiled_daemon.base.folders import Folders
 from compiled_daemon.model.target import Profile
 from compiled_daemon.worker.compiler import Compiler
 from compiled_daemon.worker.environment import worker_environment
-from compiled_daemon.worker.messages import FROM_WORKER, LearnClblast, Ping, Probe
+from compiled_daemon.worker.messages import FROM_WORKER, LearnClblast, Ping, Probe, Question
+from compiled_daemon.worker.observer import Ask
 from compiled_daemon.worker.watch import Watch
 
 _LOOK_SECONDS = 0.1
 
 
 class Worker(Protocol):
-    def call(self, message: m.Message, limits: Limits) -> m.Message: ...
+    def call(self, message: m.Message, limits: Limits, ask: Ask | None) -> m.Message: ...
     def worn_out(self, limits: Limits) -> bool: ...
     def kill(self) -> None: ...
     def close(self) -> None: ...
@@ -79,6 +81,8 @@ class ProcessWorker:
         environment = worker_environment(
             self._own, profile.environment, scratch, lend_libraries=self._lend_libraries
         )
+        with contextlib.suppress(OSError):  # An observed build will say that it is missing.
+            environment[b"LD_PRELOAD"] = os.fsencode(layer.observer())
         with open(scratch / "output", "ab") as output, self._far_end:
             return subprocess.Popen(
                 command,
@@ -101,41 +105,49 @@ class ProcessWorker:
             text = f"a worker could not start: {last_line(str(error))}"
             raise UnservableError(text, reason="worker-start") from None
 
-    def call(self, message: m.Message, limits: Limits) -> m.Message:
+    def call(self, message: m.Message, limits: Limits, ask: Ask | None) -> m.Message:
         if self._process is None:
             self._start(limits)
         assert self._scratch
         os.truncate(self._scratch / "output", 0)  # What another build printed is not this one's.
-        return self._exchange(message, limits)
+        return self._exchange(message, limits, ask)
 
-    def _exchange(self, message: m.Message, limits: Limits) -> m.Message:
+    def _exchange(self, message: m.Message, limits: Limits, ask: Ask | None = None) -> m.Message:
         assert self._process
         building = not isinstance(message, Ping | Probe | LearnClblast)
         watch = Watch(
             self._process.pid, limits, building=building, background=self._profile.background
         )
+        pause = max(0.001, min(_LOOK_SECONDS, limits.build_time))
+        answer = self._round_trip(message, watch, pause)
+        while isinstance(answer, Question) and ask:
+            answer = self._round_trip(ask(answer), watch, pause)
+        watch.look()
+        if building:
+            self._builds += 1
+            self._size = watch.resident
+            self._first_size = self._first_size or self._size
+        return answer
+
+    def _round_trip(self, message: m.Message, watch: Watch, pause: float) -> m.Message:
         unsent = memoryview(codec.encode(1, message))
         poller = select.poll()
-        pause = max(0.001, min(_LOOK_SECONDS, limits.build_time))
         while not (frame := self._decoder.next()):
             poller.register(self._link, select.POLLIN | (select.POLLOUT if unsent else 0))
             for _, events in poller.poll(1000 * pause):
                 try:
                     if events == select.POLLOUT:
                         unsent = unsent[self._link.send(unsent, socket.MSG_DONTWAIT) :]
-                    elif data := self._link.recv(1 << 20):
+                    elif data := self._link.recv(1 << 16):
                         self._decoder.feed(data)
                     else:
                         raise ConnectionResetError
                 except ConnectionError:
                     raise self._crash() from None
-            watch.look()
+            if watch.is_due(pause):
+                watch.look()
         if not isinstance(frame.message, m.Message):
             raise frame.message
-        if building:
-            self._builds += 1
-            self._size = watch.resident
-            self._first_size = self._first_size or self._size
         return frame.message
 
     def _crash(self) -> CompilerCrashError:
@@ -185,7 +197,7 @@ class ThreadWorker:
         self._backend = profile.backend
         self._parent = parent
 
-    def call(self, message: m.Message, limits: Limits) -> m.Message:
+    def call(self, message: m.Message, limits: Limits, ask: Ask | None) -> m.Message:
         with self._lock:
             if self._backend not in self._compilers:
                 scratch = Path(tempfile.mkdtemp(dir=self._parent))

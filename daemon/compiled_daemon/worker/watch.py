@@ -44,6 +44,9 @@ class Watch:
         self._elapsed = self._idle = self._used = 0.0
         self._cpu_before = _state_of(pid).cpu_seconds
 
+    def is_due(self, pause: float) -> bool:
+        return time.monotonic() - self._looked >= pause
+
     def look(self) -> None:
         """Raises BuildLimitError if the source is at fault, and UnservableError if it is not."""
         children: list[str] = []

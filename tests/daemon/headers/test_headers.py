@@ -117,7 +117,7 @@ def test_headers_given_as_text(daemon, context):
 @pytest.mark.parametrize(
     ("head", "options", "reason"),
     [
-        ('#define NAME "v.h"\n#include NAME', "", "computed-include"),
+        ('#define NAME "v.h"\n#include NAME\nconstant char t[] = __DATE__;', "", "time-macro"),
         ('#include "v.h"\nconstant char t[] = __TIME__;', "", "time-macro"),
         ('#include "v.h"', "-DSTAMP=__DATE__", "time-macro"),
     ],

@@ -113,7 +113,8 @@ class Recipes:
         return self._config.now.cache.recipe_size
 
     def note(self, order: Order, meta: Meta, uses: int = 0, missed: str = "") -> None:
-        if order.job.size > self.max_size or not self.max_size:
+        # What a link takes is of no use to another driver.
+        if order.job.inputs or order.job.size > self.max_size or not self.max_size:
             return
         if not self._notes:
             loop = asyncio.get_running_loop()

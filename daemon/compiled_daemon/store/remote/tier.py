@@ -19,8 +19,9 @@ from compiled_daemon.base.blocking import by_size
 from compiled_daemon.base.counters import Counters
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
-from compiled_daemon.model.entry import Entry
+from compiled_daemon.model.entry import Entry, Meta
 from compiled_daemon.store import entry_file as entries
+from compiled_daemon.store import lists
 from compiled_daemon.store.entry_file import DamagedError
 from compiled_daemon.store.remote import seal, stores
 from compiled_daemon.store.remote.interface import RefusedError
@@ -108,9 +109,17 @@ class Tier:
     def is_rejected(self, digest: str) -> bool:
         return digest in self._rejected
 
-    async def claim(self, digest: str) -> Lease | None:
-        """Returns None if another daemon has built it, or is at it. Then `wait` and fetch again."""
-        unless = None if self.is_rejected(digest) else self._key("entry", digest)
+    async def listed_under(self, name: str, *, urgent: bool = True) -> list[str]:
+        """Returns the digests of the entries that were built from the open order `name`."""
+        listing = await self.fetch(name, urgent=urgent)
+        return lists.decode(listing.binary) if listing else []
+
+    async def claim(self, digest: str, *, is_open: bool = False) -> Lease | None:
+        """Returns None if another daemon has built it, or is at it. Then `wait` and fetch again.
+
+        What was built from an open order may not suit this caller, and stands in no lease's way.
+        """
+        unless = None if is_open or self.is_rejected(digest) else self._key("entry", digest)
         try:
             return await self._leases.claim(self._key("lease", digest), unless=unless)
         except UnavailableError as error:
@@ -156,6 +165,17 @@ class Tier:
             self._writes.start(work())
 
     async def _store(self, entry: Entry) -> bool:
+        stored = await self._write(entry)
+        self._counters.add("remote_stores", stored)
+        if stored and (name := entry.meta.listed_under):
+            listed = await self.listed_under(name, urgent=False)
+            if entry.meta.digest not in listed:
+                # A list is stored as an entry whose binary it is.
+                content = lists.encode([entry.meta.digest, *listed])
+                await self._write(Entry(Meta(name, entry.meta.backend, "", ""), content))
+        return stored
+
+    async def _write(self, entry: Entry) -> bool:
         if self.config.read_only:
             return False
         key, content = (
@@ -170,7 +190,6 @@ class Tier:
             self._refused(error)
             return False
         self._refusal = ""
-        self._counters.add("remote_stores")
         self._rejected.pop(entry.meta.digest, None)
         return True
 

@@ -1,0 +1,107 @@
+#define _GNU_SOURCE
+#include "files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MAX_FILE = 256 << 20, SETTLED_SECONDS = 2, YEAR_2000 = 946684800 };
+
+typedef struct {
+  uint64_t device, inode, size;
+  int64_t modified, changed;
+} Stamp;
+
+static void put_error(Buffer *out, const char *error) {
+  put_map(out, 1);
+  put_text(out, "error");
+  put_text(out, error);
+}
+
+/* Leaves one more field to be written. */
+static void put_found(Buffer *out, const struct stat *status, const void *content, size_t size) {
+  put_map(out, 4);
+  put_text(out, "content");
+  put_bytes(out, content, size);
+  put_text(out, "device");
+  put_number(out, status->st_dev);
+  put_text(out, "inode");
+  put_number(out, status->st_ino);
+}
+
+static void put_folder(Buffer *out, const char *path, const struct stat *status) {
+  char name[PATH_MAX] = "";
+  if (!strcmp(path, ".") && !getcwd(name, sizeof name)) return put_nil(out);
+  put_found(out, status, name, strlen(name));
+  put_text(out, "folder");
+  put_true(out);
+}
+
+static int64_t nanoseconds(struct timespec time) {
+  return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
+}
+
+/* Whether any later change of this file will change its stamp. */
+static bool stamp_is_certain(int file, const struct stat *status) {
+  static const uint32_t without_change_time[] = {0x65735546, 0x4D44,     0x2011BAB0,
+                                                 0xFF534D42, 0xFE534D42, 0x786F4256};
+  struct statfs about;
+  if (status->st_ctime <= YEAR_2000 || status->st_ctime >= time(NULL) - SETTLED_SECONDS ||
+      fstatfs(file, &about))
+    return false;
+  for (size_t i = 0; i < sizeof without_change_time / sizeof *without_change_time; i++)
+    if ((uint32_t)about.f_type == without_change_time[i]) return false;
+  return true;
+}
+
+static void put_opened(Buffer *out, int file, const Slice *known) {
+  struct stat status;
+  if (fstat(file, &status)) return put_error(out, "unreadable");
+  Stamp stamp = {status.st_dev, status.st_ino, (uint64_t)status.st_size,
+                 nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
+  if (known && known->size == sizeof stamp && !memcmp(known->data, &stamp, sizeof stamp))
+    return put_true(out);
+  bool certain = stamp_is_certain(file, &status);
+
+  /* One byte more than it should have shows a file that grows. */
+  size_t room = (size_t)status.st_size + 1, size = 0;
+  unsigned char *content = malloc(room);
+  ssize_t got = -1;
+  while (content && size < room) {
+    got = read(file, content + size, room - size);
+    if (got > 0) size += (size_t)got;
+    else if (!got || errno != EINTR) break;
+  }
+  if (got) {
+    put_error(out, "unreadable");
+  } else {
+    put_found(out, &status, content, size);
+    put_text(out, "stamp");
+    put_bytes(out, &stamp, certain ? sizeof stamp : 0);
+  }
+  free(content);
+}
+
+void put_file(Buffer *out, Slice name, const Slice *known) {
+  char path[PATH_MAX];
+  struct stat status;
+  if (name.size >= sizeof path || memchr(name.data, 0, name.size)) return put_error(out, "bad name");
+  memcpy(path, name.data, name.size);
+  path[name.size] = 0;
+  /* It looks before it opens: to open a pipe or a device has effects. */
+  if (stat(path, &status))
+    return errno == ENOENT || errno == ENOTDIR ? put_nil(out) : put_error(out, "unreadable");
+  if (S_ISDIR(status.st_mode)) return known ? put_folder(out, path, &status) : put_nil(out);
+  if (!S_ISREG(status.st_mode)) return put_error(out, "not a regular file");
+  if (status.st_size > MAX_FILE) return put_error(out, "too large");
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) return put_error(out, "unreadable");
+  put_opened(out, file, known);
+  close(file);
+}

@@ -1,0 +1,107 @@
+"""Makes the manifest of a finished build, and decides whether its paths belong in the key."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+from compiled import compilers
+from compiled.compilers.job import Job
+from compiled.protocol.records import File
+from compiled_daemon.headers.path_uses import Use, climbs_out, may_spell, own_path_use
+from compiled_daemon.model.manifest import (
+    AS_SPELLED,
+    Manifest,
+    Place,
+    findings_of,
+    is_within,
+    outermost,
+    plain_form,
+)
+
+
+def manifest_of(job: Job, looked: Mapping[bytes, File | None], binary: bytes) -> Manifest:
+    assert job.observed
+    folders = job.observed.folders
+    bases = [] if job.observed.debug else _bases(job, looked, binary)
+    paths = sorted(path for path in looked if not _only_leads_to(bases, path, looked[path]))
+    places = sorted({_place(path, bases): path for path in paths}.items())
+    movable = (_place(plain_form(each), bases) for each in folders)
+    return Manifest(
+        folders=tuple(
+            Place(AS_SPELLED, folder) if place.base == AS_SPELLED else place
+            for folder, place in zip(folders, movable, strict=True)
+        ),
+        lookups=tuple(place for place, _ in places),
+        findings=findings_of(
+            [place.path(bases) for place, _ in places],
+            [looked[path] for _, path in places],
+            job.observed.debug,
+        ),
+        bases=tuple(bases),
+    )
+
+
+def _bases(job: Job, looked: Mapping[bytes, File | None], binary: bytes) -> list[bytes]:
+    """Returns the folders that can move without any effect on the output."""
+    assert job.observed
+    backend, folders = compilers.get(job.backend), job.observed.folders
+    headers = {path: file.content for path, file in looked.items() if file and not file.folder}
+    # As macros, so that -DNAME=__FILE__ counts where NAME is used.
+    flags = (
+        b"#define " + each[2:].replace(b"=", b" ", 1) if each.startswith(b"-D") else each
+        for each in job.flags
+    )
+    own = job.source, b"\n".join(flags), *job.observed.given.values(), *dict(job.embedded).values()
+    texts = [*own, *headers.values()]
+    use = own_path_use(texts, backend.path_macros)
+    if use is Use.COMPUTED or (use is Use.SHOWN and not can_be_searched(binary)):
+        return []
+    bases = outermost(map(plain_form, folders))
+    # A compiler spells a path as the folder is spelled, and such a lookup must be recognised.
+    odd = [
+        each for each in folders if _place(each.rstrip(b"/"), bases).path(bases) != plain_form(each)
+    ]
+    if any(os.path.basename(os.path.normpath(each)) not in (b".", b"..") for each in odd):
+        return []
+    if backend.normalises_paths:
+        found = {path for path in headers if _place(path, bases).base != AS_SPELLED}
+        placed = (*((text, b"") for text in own), *((text, path) for path, text in headers.items()))
+        if any(climbs_out(text, path, found) for text, path in placed):
+            bases = _one_base(
+                bases, [path for path in looked if not _only_leads_to(bases, path, looked[path])]
+            )
+    if any(holds_text(binary, each + b"/") or may_spell(texts, each) for each in bases):
+        return []
+    return bases
+
+
+def _one_base(bases: Sequence[bytes], paths: Sequence[bytes]) -> list[bytes]:
+    """A lookup that climbed out of its folder does not show which, so all must move together."""
+    if not bases or not all(each.startswith(b"/") for each in bases):
+        return []
+    common = os.path.commonpath([*bases, *(each for each in paths if each.startswith(b"/"))])
+    return [] if common == b"/" else [common]
+
+
+def _place(path: bytes, bases: Sequence[bytes]) -> Place:
+    for number, base in enumerate(bases):
+        for spelling in base, b"./" + base:
+            if is_within(path, spelling):
+                return Place(number, path.removeprefix(spelling))
+    return Place(AS_SPELLED, path)
+
+
+def _only_leads_to(bases: Sequence[bytes], path: bytes, file: File | None) -> bool:
+    """NVRTC looks at the folders above an include folder, which are others after a move."""
+    return bool(file and file.folder and any(each.startswith(path + b"/") for each in bases))
+
+
+def can_be_searched(binary: bytes) -> bool:
+    """Machine code and PTX hold their strings as bytes. Bitcode packs them."""
+    return binary.startswith((b"\x7fELF", b"//")) and b"BC\xc0\xde" not in binary
+
+
+def holds_text(binary: bytes, text: bytes) -> bool:
+    as_in_ptx = b", ".join(b"%d" % each for each in text)
+    return text in binary or as_in_ptx in binary

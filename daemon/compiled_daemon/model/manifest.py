@@ -1,0 +1,84 @@
+"""A manifest: all that a compiler looked up in one build, and what it found.
+
+Paths are kept relative to *bases*, which are as a rule the outermost include folders, so that a
+manifest can hold after a tree has moved. One whose paths may have reached the output has no bases.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from compiled.protocol.records import File
+from compiled_daemon.model.keys import digest_of
+
+AS_SPELLED = -1  # in place of a base's number
+
+
+class Place(NamedTuple):
+    base: int
+    rest: bytes  # what follows the base, with its slash
+
+    def path(self, bases: Sequence[bytes]) -> bytes:
+        return self.rest if self.base == AS_SPELLED else bases[self.base] + self.rest
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """It is stored and hashed, so its fields keep their names."""
+
+    folders: tuple[Place, ...]
+    lookups: tuple[Place, ...]
+    findings: str  # their digest
+    bases: tuple[bytes, ...]  # as the first caller spelled them; they are not in the key
+
+    def job_digest(self, question: str) -> str:
+        """`question` is the digest of the job without its headers."""
+        return digest_of(question, self.folders, self.lookups, self.findings)
+
+    def bases_in(self, folders: Sequence[bytes]) -> list[bytes] | None:
+        """Returns the bases under which these include folders lie as the manifest's do, if any."""
+        found: dict[int, bytes] = {}
+        for (base, rest), folder in zip(self.folders, folders, strict=True):
+            if base == AS_SPELLED:
+                if folder != rest:
+                    return None
+            elif not (plain := plain_form(folder)).endswith(rest) or (
+                found.setdefault(base, plain.removesuffix(rest)) + rest != plain
+            ):
+                return None
+        bases = [found[number] for number in range(len(self.bases))]
+        return bases if all(bases) and outermost(bases) == bases else None
+
+
+def findings_of(paths: Sequence[bytes], files: Sequence[File | None], debug: bool) -> str:
+    """Digests what was found. Compilers also notice which paths lead to one and the same file."""
+    first: dict[tuple[int, int] | bytes, int] = {}
+    found = [
+        file
+        and (
+            file.error or (file.digest if debug or not file.folder else b""),
+            file.folder,
+            first.setdefault((file.device, file.inode) if file.inode else path, number),
+        )
+        for number, (path, file) in enumerate(zip(paths, files, strict=True))
+    ]
+    return digest_of(found)
+
+
+def plain_form(folder: bytes) -> bytes:
+    """Returns the folder without needless dots and slashes, or nothing if it cannot be a base."""
+    plain = os.path.normpath(folder)
+    climbs_back = folder.split(b"/").count(b"..") != plain.split(b"/").count(b"..")
+    return b"" if climbs_back or os.path.basename(plain) in (b"", b".", b"..") else plain
+
+
+def is_within(path: bytes, folder: bytes) -> bool:
+    return path == folder or path.startswith(folder + b"/")
+
+
+def outermost(folders: Iterable[bytes]) -> list[bytes]:
+    every = list(dict.fromkeys(filter(None, folders)))
+    return [each for each in every if not any(each.startswith(other + b"/") for other in every)]
