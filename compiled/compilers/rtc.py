@@ -50,8 +50,6 @@ class RuntimeCompiler(Backend):
         words = iter(split(given))
         flags, folders, arch = [], [], ""
         for word in words:
-            if not word.startswith((b"-D", b"-U", b"-I")):  # One item may hold a name and a value.
-                word = re.sub(rb"^(-[\w-]+) +(?=\S)", rb"\1=", word)
             name, equals, value = word.partition(b"=")
             if name in self.architecture_options:
                 named = (value if equals else next(words, b"?")).decode(errors="replace")

@@ -64,7 +64,7 @@ def _look_inside(path: bytes, known: bytes, piece: tuple[int, int] | None) -> Fi
         stamp = _STAMP.pack(it.st_dev, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns)
         if stamp == known:
             return True
-        is_settled = _YEAR_2000 < it.st_ctime < time.time() - _SETTLED_SECONDS
+        is_settled = _YEAR_2000 < it.st_ctime < int(time.time()) - _SETTLED_SECONDS
         if not (is_settled and _has_change_time(descriptor, it.st_dev)):
             stamp = b""
         with open(descriptor, "rb", closefd=False) as file:

@@ -76,6 +76,38 @@ def test_released_store_gives_hits_and_each_client_works_with_each_daemon(
     assert new.counted("compiles") == 0
 
 
+def test_what_the_release_stored_by_rewriting_is_a_hit_unless_it_was_wrong(
+    new_daemon, released, today, tmp_path
+):
+    require_compiler("cuda")
+    write("inc/named.h", "const int V = sizeof(__FILE__);")
+    write("inc/plain.h", "#define V 1")
+    write("inc/checked.h", "__device__ int f(int x) { assert(x); return x; }\n#define V f(*out)")
+    absolute = f'#include "{tmp_path}/inc/plain.h"\n'
+    cases = {
+        ("#include <named.h>", ""): "disk",
+        ("#include <plain.h>", "-lineinfo"): "disk",
+        (absolute, ""): "disk",
+        (absolute + '__device__ char text[] = "include </x>";', ""): "compiled",
+        ("#include <checked.h>", ""): "compiled",
+    }
+
+    def origins(daemon):
+        body = "\n__global__ void k(int *out) { *out = V; }"
+        specs = [compiled.Spec(h + body, f"-Iinc {o}", "cuda", arch="sm_90") for h, o in cases]
+        return [each.origin for each in daemon.client.compile_many(specs)]
+
+    old = new_daemon(**released)
+    assert set(origins(old)) == {"compiled"}
+    old.stop()
+    new = new_daemon(folder=old.folder)
+    assert origins(new) == list(cases.values())
+    named = kernel("V", "#include <own.h>")
+    write("inc/own.h", "#define V sizeof(__FILE__)")
+    code = f"print(compiled.Client(fallback=False).compile({named!r}, '-Iinc').origin)"
+    assert new.python(code, **released) == "compiled"
+
+
 def test_each_layer_works_with_each_daemon(new_daemon, released, today, c_program):
     write("v.h", "#define V 7")
     command = c_program("builds.c"), write("k.cl", kernel("V", '#include "v.h"'))

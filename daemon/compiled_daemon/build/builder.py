@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import time
 from collections.abc import AsyncIterator, Coroutine
@@ -125,12 +126,16 @@ class Builder:
     ) -> tuple[Order, Entry, str]:
         """Callers with one source wait for one build, and then check that it suits their files.
 
-        Those whom it does not suit begin another, together. A failure may be due to the files of
-        the caller who began the build, so each of the others then has its own.
+        A failure too may be due to the files of the caller who began the build. Those who are left
+        try once more together. After that they part, so that nobody waits through a long row: by
+        their include folders after a success, and each alone after a failure.
         """
         if found := await self._observed.in_stores(order):
             return found
-        began, name = False, order.digest
+        began, name, rounds = False, order.digest, itertools.count()
+
+        def next_name() -> str:
+            return order.digest + (os.urandom(8).hex() if next(rounds) else "+")
 
         async def work() -> Found:
             nonlocal began
@@ -146,14 +151,14 @@ class Builder:
                     return order.released, *await self._find(order.released, priority, cost)
                 if began:
                     raise
-                name += "" if error.reason == "caller-left" else os.urandom(8).hex()
+                name = name if error.reason == "caller-left" else next_name()
                 continue
             if closed := await self._observed.close(order, entry):
                 if origin == "compiled" and priority is not Priority.BACKGROUND:
                     reason = self._binaries.why_absent(closed.digest)
                     self._recipes.note(closed, entry.meta, missed=reason)
                 return closed, entry, origin
-            name = digest_of(order.digest, order.job.observed, entry.meta.digest)
+            name = digest_of(order.digest, entry.meta.digest, next(rounds) and order.job.observed)
         raise UnservableError("the headers changed during the build", reason="headers-changed")
 
     async def _find(self, order: Order, priority: Priority, cost: float) -> Found:

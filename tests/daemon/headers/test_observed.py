@@ -1,0 +1,308 @@
+"""Builds whose compiler looks for the headers itself."""
+
+import os
+import shutil
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import compiled
+from compiled.protocol import files
+from tests import servers, trees
+from tests.daemon.worker.test_workers import frozen_workers
+from tests.daemons import Wire
+from tests.support import (
+    intel_cpu,
+    kernel,
+    oclgrind,
+    other_pocl,
+    require_compiler,
+    result_of_binary,
+    wait_until,
+    write,
+)
+
+HEAD = "#define WHERE <v.h>\n#include WHERE\n"
+OPENCL = kernel("V", HEAD)
+CUDA = HEAD + trees.ENTRY + "(int *out) { *out = V; }"
+
+
+def cuda(daemon, options="-Ia -Ib", source=CUDA):
+    require_compiler("cuda")
+    return daemon.client.compile(source, options, "cuda", arch="sm_90")
+
+
+@pytest.fixture(autouse=True)
+def tree(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a").mkdir()
+    write("b/v.h", "#define V 0x1234567")
+
+
+@pytest.mark.parametrize(("backend", "arch"), [("cuda", "sm_90"), ("hip", "gfx90a")])
+def test_new_header_that_shadows_an_old_one_is_seen(daemon, backend, arch):
+    require_compiler(backend)
+
+    def build(value):
+        made = daemon.client.compile(CUDA, "-Ia -Ib", backend, arch=arch)
+        assert struct.pack("<I", value) in made.binary
+        return made.origin
+
+    assert [build(0x1234567), build(0x1234567)] == ["compiled", "memory"]
+    write("a/v.h", "#define V 0x7654321")
+    assert build(0x7654321) == "compiled"
+    os.remove("a/v.h")
+    assert build(0x1234567) == "memory"
+
+
+@pytest.mark.parametrize(
+    "driver", [lambda: "libpocl.so.2", other_pocl, oclgrind, intel_cpu], ids=range(4)
+)
+def test_each_opencl_driver_is_observed_under_the_layer(daemon, c_program, driver):
+    command = c_program("options.c"), write("k.cl", OPENCL), "-Ia -Ib"
+    for value in 5, 5, 6:
+        write("b/v.h", f"#define V {value}")
+        assert daemon.serve(*command, OCL_ICD_VENDORS=driver()).stdout == f"-Ia -Ib: 0 {value}\n"
+    assert daemon.counted("compiles", "hits", "passed_through") == (2, 1, 0)
+
+
+def test_hip_source_on_a_system_header(daemon):
+    require_compiler("hip")
+    source = "#include <linux/limits.h>\n__global__ void k(int *out) { *out = PATH_MAX; }"
+    origins = [daemon.client.compile(source, "", "hip", arch="gfx90a").origin for _ in range(2)]
+    assert origins == ["compiled", "memory"]
+
+
+@pytest.mark.parametrize(
+    ("text", "moves"),
+    [
+        ("#define UNUSED report(__FILE__)\n#define V 1", True),
+        ("template <int> __device__ void never() { assert(0); }\n#define V 1", True),
+        (
+            '#define SAY printf("%s", __FILE__)\n'
+            "template <int> __device__ void n() { SAY; }\n#define V 1",
+            True,
+        ),
+        ("#warning here\n#define V 1", True),
+        ("__device__ int f(int x) { assert(x); return x; }\n#define V f(*out)", False),
+        ('__device__ int f() { return printf("%s", __FILE__); }\n#define V f()', False),
+        ("#define SIZE(x) sizeof(x)\n#define F __FILE__\nconst int V = SIZE(F);", False),
+        (
+            "constexpr __device__ int n(const char *s) { return *s ? n(s + 1) + 1 : 0; }\n"
+            "constexpr int V = n(__FILE__);",
+            False,
+        ),
+    ],
+)
+def test_path_is_in_the_key_only_if_it_can_reach_the_output(daemon, tmp_path, text, moves):
+    write("b/v.h", text)
+    cuda(daemon, f"-I{tmp_path}/b")
+    options = [f"-I{shutil.copytree('b', tmp_path / 'further-away')}"]
+    made = cuda(daemon, options)
+    assert (made.binary, made.log) == trees.direct(CUDA, options)
+    assert made.origin == ("memory" if moves else "compiled")
+    if not moves:
+        assert "lie in other folders" in daemon.last_cause()
+
+
+def test_line_information_names_the_callers_folder(daemon):
+    for folder in "one", "two":
+        write(f"{folder}/inc/v.h", "__device__ int f() { return 3; }\n#define V f()")
+        os.chdir(folder)
+        options = ["-lineinfo", "-Iinc"]
+        assert cuda(daemon, options).binary == trees.direct(CUDA, options)[0]
+        os.chdir("..")
+
+
+def test_absolute_include_stays_behind_when_its_folder_is_copied(daemon, tmp_path):
+    write("b/v.h", f"#define TEXT(x) #x\n#include TEXT({tmp_path}/b/w.h)")
+    write("b/w.h", "#define V 1")
+    cuda(daemon, f"-I{tmp_path}/b")
+    options = [f"-I{shutil.copytree('b', tmp_path / 'copy')}"]
+    write("b/w.h", "#define V 2")
+    assert cuda(daemon, options).binary == trees.direct(CUDA, options)[0]
+
+
+def test_concurrent_callers_share_a_compile_only_if_their_headers_agree(new_daemon, context):
+    daemon = new_daemon("workers = 1")
+    (
+        write("other/v.h", "#define V 2"),
+        write("broken/v.h", "#error no"),
+        shutil.copytree("b", "copy"),
+    )
+    folders = ["broken", "b", "other", "copy", "b", "other"]
+    with ThreadPoolExecutor(6) as threads:
+        with frozen_workers(daemon):
+            builds = []
+            for folder in folders:
+                options = f"-I{os.path.abspath(folder)}"
+                builds.append(threads.submit(daemon.client.compile, OPENCL, options, export=False))
+                wait_until(lambda: daemon.counted("requests") == len(builds))
+        assert isinstance(builds[0].exception(), compiled.CompileError)
+        values = [result_of_binary(context, each.result()) for each in builds[1:]]
+    assert values == [0x1234567, 2, 0x1234567, 0x1234567, 2]
+    assert daemon.counted("compiles") == 2
+
+
+def answering(wire, read):
+    """Answers the daemon's questions with `read`, and returns its reply."""
+    while (message := wire.receive()[1])["type"] == "needfiles":
+        found = list(map(read, message["paths"], message["stamps"]))
+        wire.send(1, type="files", serial=message["serial"], files=found, stamped=True)
+    return message
+
+
+def as_sent(path, stamp):
+    file = files.look(path, stamp)
+    if not isinstance(file, files.File):
+        return file
+    return {name: getattr(file, name) for name in ("content", "device", "inode", "folder", "stamp")}
+
+
+def test_header_that_changes_during_a_build_gives_no_wrong_entry(daemon, context):
+    def change_after_reading(path, stamp):
+        found = as_sent(path, stamp)
+        if path == b"b/v.h":
+            write("b/v.h", "#define V 2")
+        return found
+
+    with Wire(daemon.socket) as wire:
+        wire.send(1, type="build", source=OPENCL.encode(), options=[b"-Ib"])
+        first = answering(wire, change_after_reading)
+    for value, origin in (2, "compiled"), (0x1234567, "memory"):
+        write("b/v.h", f"#define V {value:#x}" if value > 2 else "#define V 2")
+        with Wire(daemon.socket) as wire:
+            wire.send(1, type="build", source=OPENCL.encode(), options=[b"-Ib"])
+            reply = answering(wire, as_sent)
+        made = compiled.Artifact(reply["binary"], "", "")
+        assert (result_of_binary(context, made), reply["origin"]) == (value, origin)
+    assert reply["digest"] == first["digest"]
+
+
+def test_caller_that_leaves_strands_nobody_who_joined_it(daemon, context):
+    with ThreadPoolExecutor() as threads, Wire(daemon.socket) as wire:
+        options = [b"-Ib", *compiled.compilers.get("opencl").implied_options(())]
+        wire.send(1, type="build", source=OPENCL.encode(), options=options)
+        while not daemon.stats()["building"]:
+            if b"b" in (message := wire.receive()[1])["paths"] or daemon.stats()["building"]:
+                break
+            found = list(map(as_sent, message["paths"], message["stamps"]))
+            wire.send(1, type="files", serial=message["serial"], files=found, stamped=True)
+        joined = threads.submit(daemon.client.compile, OPENCL, "-Ib", export=False)
+        wait_until(lambda: daemon.counted("requests") == 2)
+        wire.socket.close()
+        assert result_of_binary(context, joined.result()) == 0x1234567
+
+
+@pytest.mark.parametrize(
+    "source", [OPENCL, kernel("V", "#include <v.h>")], ids=["observed", "scanned"]
+)
+def test_hit_sends_no_unchanged_header_but_sees_an_edit_in_disguise(daemon, c_program, source):
+    header, sent = Path("b/v.h"), []
+    wait_until(lambda: files.look(b"b/v.h", b"").stamp)
+
+    def counting(path, stamp):
+        sent.append(as_sent(path, stamp))
+        return sent[-1]
+
+    command = c_program("options.c"), write("k.cl", source), "-Ib"
+    assert daemon.serve(*command).stdout == f"-Ib: 0 {0x1234567}\n"
+    with Wire(daemon.socket) as wire:
+        wire.send(1, type="build", source=source.encode(), options=b"-Ib")
+        assert answering(wire, counting)["origin"] == "memory"
+    assert True in sent and all(each["folder"] for each in sent if isinstance(each, dict))
+    before = header.stat()
+    header.write_text("#define V 0x7654321")
+    os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert daemon.serve(*command).stdout == f"-Ib: 0 {0x7654321}\n"
+
+
+def test_manifests_travel_in_bundles_and_read_only_stores(daemon, new_daemon):
+    cuda(daemon)
+    daemon.client.export_bundle("bundle")
+    importer, upper = new_daemon(), new_daemon(COMPILED_READ_ONLY_DIRS=daemon.cache)
+    assert importer.client.import_bundle("bundle").binaries == 1
+    shutil.move("b", "moved")
+    assert [cuda(each, "-Ia -Imoved").origin for each in (importer, upper)] == ["disk"] * 2
+    importer.client.clear()
+    assert not [*importer.cache.glob("manifests/*/*")]
+
+
+def test_fleet_compiles_each_variant_once(new_daemon, keep, tmp_path):
+    config = f'[remote]\nurl = "{keep(servers.Redis(tmp_path)).url}"\ntimeout = "10 s"'
+    nodes = [new_daemon(config, COMPILED_REMOTE_SECRET="the-shared-secret") for _ in range(3)]
+    for value in 1, 2:
+        write("b/v.h", f"#define V {value}")
+        with ThreadPoolExecutor() as threads:
+            made = list(threads.map(cuda, nodes))
+        assert sorted(each.origin for each in made) == ["compiled", "remote", "remote"]
+        assert {each.binary for each in made} == {trees.direct(CUDA, ["-Ib"])[0]}
+
+
+def test_recipe_builds_without_its_tree_and_why_names_the_header(new_daemon):
+    daemon = new_daemon()
+    cuda(daemon)
+    write("b/v.h", "\n#define V 2")
+    cuda(daemon)
+    assert daemon.last_cause() == "the header b/v.h differs from line 1"
+    daemon.client.clear()
+    shutil.move("b", "away")
+    assert [daemon.json("prewarm", "--recorded")["compiled"] for _ in range(2)] == [2, 0]
+    assert cuda(daemon, "-Ia -Iaway").origin == "memory"
+
+
+def test_pin_keeps_its_observed_headers(daemon, context):
+    shapes, launch = compiled.shapes(["int32[1]"]), compiled.Launch("k", (1,))
+    daemon.client.pin("observed", shapes, OPENCL, [launch], options="-Ib")
+    shutil.rmtree("b")
+    made = daemon.client.compile(kernel(1), routine="observed", shapes=shapes)
+    assert (result_of_binary(context, made), daemon.counted("compiles")) == (0x1234567, 1)
+    daemon.client.unpin("observed")
+
+
+def test_daemon_that_compiles_on_threads_observes_in_a_process(new_daemon):
+    assert cuda(new_daemon('isolation = "thread"')).binary == trees.direct(CUDA, ["-Ib"])[0]
+
+
+def test_without_a_c_compiler_the_cause_is_named(new_daemon, tmp_path):
+    daemon = new_daemon(CC="/nowhere", XDG_RUNTIME_DIR=tmp_path)
+    with pytest.raises(compiled.UnservableError, match="install gcc"):
+        cuda(daemon)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-rdc", "true"],
+        ["--maxrregcount", "32", "--std", "c++17"],
+        ["-Xptxas", "--maxrregcount=48"],
+        ["--ptxas-options=-maxrregcount=40"],
+        ["--pre-include=b/v.h"],
+        ["-include", "v.h", "-Ib"],
+        ["--Wreorder", "--diag-suppress", "177"],
+    ],
+    ids=" ".join,
+)
+def test_options_of_real_programs(daemon, options):
+    source = "#ifndef V\n#define V 1\n#endif\n" + CUDA.removeprefix(HEAD)
+    for _ in range(2):
+        assert cuda(daemon, options, source).binary == trees.direct(source, options)[0] != b""
+        write("b/v.h", "#define V 2")
+
+
+def test_precompiled_headers_change_nothing_and_write_nothing(daemon):
+    assert cuda(daemon, "-Ib --pch --pch-dir a").binary == trees.direct(CUDA, ["-Ib"])[0]
+    assert cuda(daemon, "-Ib").origin == "memory" and not os.listdir("a")
+    with pytest.raises(compiled.UnservableError, match="create-pch"):
+        cuda(daemon, "-Ib --create-pch=a/mine.pch")
+
+
+@pytest.mark.parametrize("options", ["-include b/v.h", "-isystem b --include=v.h -fgpu-rdc"])
+def test_options_of_hip_that_name_headers(daemon, options):
+    require_compiler("hip")
+    for value in 0x1234567, 0x7654321:
+        write("b/v.h", f"#define V {value}")
+        made = daemon.client.compile(CUDA.removeprefix(HEAD), options, "hip", arch="gfx90a")
+        assert made.origin == "compiled" and made.binary
