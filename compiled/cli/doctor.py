@@ -36,10 +36,12 @@ _CURES = {
         "driver",
         "install an OpenCL driver, or check /etc/OpenCL/vendors and OCL_ICD_VENDORS",
     ),
+    "no-compiler": ("compiler", "install it again"),
     "environment": ("variable", "unset it to have builds cached; they work either way"),
     "other-driver": ("compiler", "run a daemon where that file is: `compiled serve`"),
     "disk-full": ("store", "free some space, or set COMPILED_CACHE_DIR to another disk"),
     "disk-stalled": ("store", "set COMPILED_CACHE_DIR to a local disk"),
+    "disk-unwritable": ("store", "make it writable, or set COMPILED_CACHE_DIR to another folder"),
     "worker-start": ("workers", f"repair the daemon's Python environment; {_RESTART}"),
     "worker-stalled": ("workers", "see what stops them, such as a suspended job"),
     "worker-starved": ("workers", "give the daemon more CPU time, or raise `build_time`"),
@@ -119,14 +121,30 @@ def _failure(error: CompiledError, subject: str = "") -> Finding:
 
 def _trial(client: Client, device: Device) -> Finding:
     what = f"{device.id} {device.name} ({device.platform} {device.driver_version})"
-    source = f"// {os.urandom(8).hex()}\n".encode() + compilers.get(device.backend).trial_source
     try:
-        digest = client.compile(source, backend=device.backend, device=device.id).digest
+        _build_trial(client, device.backend, device.id)
     except CompiledError as error:
         return _failure(error, f"{what}: ")
+    return Finding("driver", "ok", what)
+
+
+def _trial_without_gpu(client: Client, backend: str) -> Iterator[Finding]:
+    """A machine without a GPU can fill a cache for others, if it has their compiler."""
+    arch = compilers.get(backend).example
+    try:
+        _build_trial(client, backend, arch)
+    except CompiledError as error:
+        if error.reason != "no-compiler" or compilers.get(backend).caller_variables():
+            yield _failure(error, f"{backend} for {arch}: ")
+    else:
+        yield Finding("compiler", "ok", f"{backend} for {arch}, without a GPU")
+
+
+def _build_trial(client: Client, backend: str, device: str) -> None:
+    source = f"// {os.urandom(8).hex()}\n".encode() + compilers.get(backend).trial_source
+    digest = client.compile(source, backend=backend, device=device).digest
     with contextlib.suppress(DeniedError):
         client.remove(digest)
-    return Finding("driver", "ok", what)
 
 
 def _compilers(client: Client) -> Iterator[Finding]:
@@ -138,6 +156,10 @@ def _compilers(client: Client) -> Iterator[Finding]:
     for name, problem in found.problems.items():
         yield _failure(UnservableError(problem), f"{name}: ")
     yield from (_trial(client, each) for each in {d.kind: d for d in found.devices}.values())
+    seen = {*found.problems, *(each.backend for each in found.devices)}
+    for name in compilers.names():
+        if compilers.get(name).by_architecture and name not in seen:
+            yield from _trial_without_gpu(client, name)
     if any(compilers.get(each.backend).needs_linker(each) for each in found.devices):
         if path := shutil.which("ld"):
             yield Finding("ld", "ok", path)
@@ -155,7 +177,8 @@ def _findings() -> Iterator[Finding]:
         except UnavailableError as error:
             detail, _, cure = error.message.partition("; ")
             usual = "check COMPILED_SOCKET, or run `compiled serve` to see why it does not start"
-            yield Finding("socket", "problem", detail, cure if error.reason == "version" else usual)
+            names_a_command = "`" in cure and error.reason != "no-daemon"
+            yield Finding("socket", "problem", detail, cure if names_a_command else usual)
     yield _layer()
 
 

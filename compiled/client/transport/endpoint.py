@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ class Endpoint:
         self._path = path
         self._autostart = autostart
         self._config = config
+        self._pid = 0  # of the daemon that was reached last
         self._trouble: tuple[float, str] | None = None
 
     @property
@@ -30,7 +32,11 @@ class Endpoint:
         return UnavailableError(why)
 
     def silent(self) -> UnavailableError:
-        return self.back_off(f"the daemon at {self.path} does not answer")
+        text = f"the daemon at {self.path} does not answer"
+        with contextlib.suppress(OSError):
+            if b"\nState:\tT" in Path(f"/proc/{self._pid}/status").read_bytes():
+                text += f", since a signal has stopped it; `kill -CONT {self._pid}` resumes it"
+        return self.back_off(text)
 
     def connect(self, may_start: bool) -> sockets.OwnSocket:
         """A non-blocking socket. Raises UnavailableError."""
@@ -51,7 +57,7 @@ class Endpoint:
             why = error.strerror or error
             raise UnavailableError(f"cannot reach the daemon at {path}: {why}") from None
         # The daemon hands out code that this process runs, and names files for it to read.
-        owner = sockets.peer(sock).uid
+        self._pid, owner, _ = sockets.peer(sock)
         if owner not in settings.trusted_owners():
             sock.close()
             raise UnavailableError(

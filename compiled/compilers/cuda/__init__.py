@@ -148,7 +148,9 @@ class Cuda(rtc.RuntimeCompiler):
         folders = () if library.has_bundled_headers() else installation.headers(library.path)
         files = [*libraries.mapped(rb"libnvrtc")[::-1], *map(os.fsencode, folders)]
         headers = rtc.tree_digest(folders)
-        watched = tuple(map(os.fsencode, installation.runtime_parts(folders)))
+        # `files` are resolved, so the links that led to them are watched, which can be switched.
+        links = installation.toolkit_folders() if folders else []
+        watched = (library.path, *map(os.fsencode, installation.runtime_parts(folders) + links))
         described = (
             self.describe(f"sm_{n}", library.version, files, headers)
             for n in library.architectures()

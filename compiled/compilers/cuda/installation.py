@@ -88,7 +88,7 @@ def runtime_parts(folders: Sequence[Path]) -> list[Path]:
     if not folders:
         return []
     version, nvidia = _version(folders[0]), folders[0].parent.parent
-    same = [each for each in _toolkit_folders() if _version(each) == version]
+    same = [each for each in toolkit_folders() if _version(each) == version]
     places = [nvidia / "cuda_nvcc/include", *same, *(each / "cccl" for each in same)]
     lacking = (
         name for name in ("crt", "cuda", "nv") if not any((f / name).is_dir() for f in folders)
@@ -106,10 +106,10 @@ def _include_folders(library: bytes) -> Iterator[Path]:
             prefix.parent / "include",
         )
         yield from sorted(prefix.glob("targets/*/include"))
-    yield from _toolkit_folders()
+    yield from toolkit_folders()
 
 
-def _toolkit_folders() -> list[Path]:
+def toolkit_folders() -> list[Path]:
     homes = os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"
     return [Path(each, "include") for each in homes if each]
 

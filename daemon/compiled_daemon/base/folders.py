@@ -19,6 +19,7 @@ from compiled.errors import ConfigError
 from compiled_daemon.base.logs import log
 
 FULL_BYTES = 2 << 20  # A disk with less room counts as full.
+_FEWEST_FILES = 32  # So does one on which fewer files can be made.
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
 
 
@@ -113,9 +114,11 @@ class Folders:
     def free_bytes(self) -> float:
         """Returns the room on the cache's disk. This blocks."""
         try:
-            return shutil.disk_usage(self.cache).free
+            disk = os.statvfs(self.cache)
         except OSError:
             return math.inf  # Somebody removed the cache, and it will be made anew.
+        has_no_inodes = disk.f_files and disk.f_favail < _FEWEST_FILES
+        return 0 if has_no_inodes else disk.f_bavail * disk.f_frsize
 
     def under_former_name(self, file: str) -> Path | None:
         """The latest such database that this machine wrote under another host name."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
 from typing import NamedTuple
 
 from compiled.base.text import encodable
-from compiled.errors import CompileError, UnservableError
+from compiled.errors import CompileError, DatabaseError, UnservableError
 from compiled.protocol.records import Miss
 from compiled_daemon.base.counters import Counters
 from compiled_daemon.build.differences import between
@@ -47,8 +48,10 @@ class MissLog:
     async def latest(self, caller: Caller, limit: int) -> list[Miss]:
         """Everybody sees their own misses only, since the explanations quote options and paths."""
         limit = max(0, min(limit, 1000))
-        latest = await self._recipes.latest_misses(caller.uid, limit)
-        misses = [await self._explained(recipe) for recipe in latest]
+        misses = []
+        with contextlib.suppress(DatabaseError):  # What was passed on may say why it is broken.
+            latest = await self._recipes.latest_misses(caller.uid, limit)
+            misses = [await self._explained(recipe) for recipe in latest]
         misses += (miss for uid, miss in self._passes if uid == caller.uid)
         return sorted(misses, key=lambda miss: -miss.time)[:limit]
 

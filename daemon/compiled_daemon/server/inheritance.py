@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import resource
 import signal
 from pathlib import Path
 
 from compiled_daemon.model import resources
+from compiled_daemon.worker import confine
 
 _USUAL_STACK = 8 << 20
 _MOST_FILES = 65536
+_ENOUGH_PROCESSES = 4096
+_FIRST_TO_BE_KILLED = 500  # Desktop sessions give their processes an oom_score_adj of up to 300.
 
 
 def reset_signals() -> None:
@@ -33,6 +37,7 @@ def reset_limits() -> None:
         _, hard = resource.getrlimit(kind)
         usual = min(_USUAL_STACK, resources.own(kind)[1])
         resource.setrlimit(kind, (usual if kind == resource.RLIMIT_STACK else hard, hard))
+    confine.set_io_class(confine.USUAL_IO)
     os.umask(os.umask(0o077) & 0o077)  # Its owner must be able to use what it writes.
 
 
@@ -64,9 +69,22 @@ def is_freer(pid: int) -> bool:
     """Whether a daemon that this client started would have looser hard limits or a higher priority,
     and be worse off in none of these."""
     with contextlib.suppress(OSError):
-        pairs = [(-os.getpriority(os.PRIO_PROCESS, pid), -os.getpriority(os.PRIO_PROCESS, 0))]
-        for kind in resources.KINDS:
-            own = resources.own(kind)
-            pairs.append(((resources.of(pid, kind) or own)[1], own[1]))
-        return all(theirs >= own for theirs, own in pairs) and any(a > b for a, b in pairs)
+        theirs, own = _freedoms(pid), _freedoms(os.getpid())
+        return theirs != own and all(map(operator.ge, theirs, own))
     return False
+
+
+def _freedoms(pid: int) -> list[int]:
+    """Returns what a process hands down and its heirs cannot raise. Higher numbers are freer."""
+
+    def hard(kind: int) -> int:
+        return (resources.of(pid, kind) or resources.own(kind))[1]
+
+    return [
+        -os.getpriority(os.PRIO_PROCESS, pid),
+        os.sched_getscheduler(pid) != os.SCHED_IDLE,
+        int(Path(f"/proc/{pid}/oom_score_adj").read_text()) < _FIRST_TO_BE_KILLED,
+        min(hard(resource.RLIMIT_NOFILE), _MOST_FILES),
+        min(hard(resource.RLIMIT_NPROC), _ENOUGH_PROCESSES),
+        *map(hard, resources.KINDS),
+    ]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 from compiled_daemon.model.stamps import stamp_of
 
@@ -13,8 +13,11 @@ _PACKAGES = ("compiled", "compiled_daemon", "msgspec")
 
 class Installation:
     def __init__(self) -> None:
-        origins = (spec and spec.origin for spec in map(find_spec, _PACKAGES))
-        self._files = [os.fsencode(each) for each in (sys.executable, *origins) if each]
+        origins = [Path(spec.origin) for spec in map(find_spec, _PACKAGES) if spec and spec.origin]
+        # An installer writes every file anew, but an update of a checkout only those that differ.
+        checkouts = (each.parent for each in origins if not each.match("*-packages/*/*"))
+        modules = (file for package in checkouts for file in package.rglob("*.py"))
+        self._files = list(map(bytes, (Path(sys.executable), *origins, *modules)))
         self._stamps = self._look()
 
     def _look(self) -> list[object]:

@@ -12,6 +12,7 @@ from typing import Any
 from compiled.config import Limits
 from compiled.protocol import messages as m
 from compiled_daemon.base.live_config import LiveConfig
+from compiled_daemon.base.logs import log
 from compiled_daemon.server.address import BACKLOG
 from compiled_daemon.server.connection import Connection, Handlers, Observer, Usage
 
@@ -25,6 +26,7 @@ class Server:
         self.draining = False
         self.last_active = time.monotonic()
         self._beating = False
+        self._quiet_until = 0.0
         self._usage: defaultdict[int, Usage] = defaultdict(Usage)
 
     @property
@@ -33,11 +35,22 @@ class Server:
 
     async def listen(self, sock: socket.socket) -> None:
         loop = asyncio.get_running_loop()
+        loop.set_exception_handler(self._log_error)
         # From Python 3.13 on, closing would remove a path that may be systemd's or a successor's.
         keep: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
         self._server = await loop.create_unix_server(
             lambda: Connection(self), sock=sock, backlog=BACKLOG, **keep
         )
+
+    def _log_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """asyncio would log a traceback for each of thousands of clients that it cannot accept."""
+        if self.draining and "_start_serving" in context["message"]:
+            return  # It tries to accept them again, though the socket has been closed since.
+        if not isinstance(error := context.get("exception"), OSError) or "socket" not in context:
+            loop.default_exception_handler(context)
+        elif time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + 60
+            log.warning("cannot accept clients for now: %s", error.strerror)
 
     def admit(self, connection: Connection) -> Usage:
         self.connections.add(connection)

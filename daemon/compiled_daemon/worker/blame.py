@@ -29,6 +29,7 @@ from compiled_daemon.worker.pool import WorkerPool
 
 _TEMPORARY_BYTES = 64 << 20  # what a compiler may have written, and removed again when it failed
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded")
+_NO_MEMORY = re.compile("(?i)out of memory|bad_alloc|cannot allocate memory")
 _NAMES_A_LINE = re.compile(r"[:(]\d+[:)]")
 
 
@@ -89,7 +90,9 @@ class Blame:
             return
         if match := _NO_ROOM.search(error.log):
             raise UnservableError(f"{self._folders.cache}: {match[0]}", reason="disk-full")
-        if not isinstance(error, CompilerCrashError) and _NAMES_A_LINE.search(error.log):
+        # NVRTC names the line at which its memory ran out.
+        is_diagnostic = _NAMES_A_LINE.search(error.log) and not _NO_MEMORY.search(error.log)
+        if is_diagnostic and not isinstance(error, CompilerCrashError):
             return
         await self._check_room(_TEMPORARY_BYTES + 8 * message.job.size)
         if tighter := resources.tighter_than(pid):

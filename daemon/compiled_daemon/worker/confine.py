@@ -29,6 +29,7 @@ _MACHINES = {
     "ppc64le": (0xC0000015, 328, 273, 355),
 }
 _IO_URING_SETUP = 425
+USUAL_IO, _IDLE_IO = 0, 3
 
 _SYSTEM = ("/usr", "/lib*", "/bin", "/sbin", "/nix/store", "/sys", "/proc")
 _SETTINGS = ("/etc/ld.so.*", "/etc/OpenCL", "/etc/alternatives", "/etc/localtime")
@@ -58,8 +59,13 @@ def yield_to_hits() -> None:
 
 def lower_priority() -> None:
     os.nice(15)
+    set_io_class(_IDLE_IO)
+
+
+def set_io_class(number: int) -> None:
+    """Sets it for this process. See ioprio_set(2)."""
     if machine := _MACHINES.get(os.uname().machine):
-        _syscall(machine[2], 1, 0, 3 << 13)  # this process, in the idle class
+        _syscall(machine[2], 1, 0, number << 13)
 
 
 def confine(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import select
 import shutil
@@ -66,8 +67,13 @@ class ProcessWorker:
         self._first_size = self._size = 0
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        self._folders.restore()
-        self._scratch = scratch = Path(tempfile.mkdtemp(dir=self._folders.scratch))
+        try:
+            self._folders.restore()
+            self._scratch = scratch = Path(tempfile.mkdtemp(dir=self._folders.scratch))
+        except OSError as error:
+            text = f"cannot write in {self._folders.cache}: {error.strerror}"
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            raise UnservableError(text, reason="disk-full" if full else "disk-unwritable") from None
         profile = self._profile
         command = [sys.executable, "-P", "-m", "compiled_daemon.worker"]
         if profile.background:

@@ -21,6 +21,7 @@ from tests.support import (
     require_compiler,
     write,
 )
+from tests.trees import package
 
 WHICH_CLANG = kernel("V", "#ifdef __clang_patchlevel__\n#define V 1\n#else\n#define V 2\n#endif")
 RELEASE = """
@@ -132,6 +133,26 @@ def test_each_environment_gets_its_own_nvrtc(daemon):
         said = [daemon.python(code, EMPTY, arch) for _ in range(2)]
         assert said == [f"{version} compiled", f"{version} memory"] or own == version
     assert daemon.python(RELEASE, EMPTY, "compute_80") == f"{own} memory"
+
+
+def test_nvrtc_behind_a_link_that_is_switched(daemon, tmp_path):
+    require_compiler("cuda")
+    (link := tmp_path / "site/nvidia/cu13").parent.mkdir(parents=True)
+    code = f"sys.path.insert(0, {str(tmp_path / 'site')!r})\n" + textwrap.dedent(RELEASE)
+    own = daemon.python(RELEASE, EMPTY, "compute_80").split()[0]
+    for version, folder in (
+        ("13.0", other_nvrtc("13.0") / "nvidia/cu13"),
+        (own, package("nvidia.cu13")),
+    ):
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder)
+        assert daemon.python(code, EMPTY, "compute_80").split()[0] == version
+
+
+def test_doctor_tries_nvrtc_without_a_gpu(daemon, tmp_path):
+    write(tmp_path / "nvidia/cu13/lib/libnvrtc.so.13", "damaged")
+    said = daemon.cli("doctor", status=1, PYTHONPATH=f"{tmp_path}:{ROOT}").stdout
+    assert re.search("problem .*cuda.*cannot load NVRTC", said)
 
 
 @pytest.mark.parametrize("version", ["12.8", "13.0"])

@@ -1,5 +1,6 @@
 """The daemon owes nothing to whoever started it, and makes way when it cannot be made to."""
 
+import contextlib
 import os
 import random
 import re
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
+import compiled
 from compiled_daemon.base import budget
+from tests.daemons import Wire
 from tests.support import (
     kernel,
     linked_environment,
@@ -51,6 +54,8 @@ def odd_states(folder):
         "resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))",
         "resource.setrlimit(resource.RLIMIT_STACK, (200_000, resource.RLIM_INFINITY))",
         "resource.setrlimit(resource.RLIMIT_NOFILE, (32, 1024))",
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))",
+        "os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))",
         "os.umask(0o777) and None",
         "os.nice(10)",
         "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')",
@@ -71,9 +76,12 @@ def test_first_client_in_odd_states(absent, tmp_path, seed):
     assert (direct, absent.outcome(LARGE)) == ("5 disabled", "5 served"), chosen
     stats = absent.stats()
     assert stats["budget"] == budget.cpus()
-    (worker,) = absent.workers()
-    assert os.sched_getaffinity(worker) == os.sched_getaffinity(0)
+    assert {frozenset(os.sched_getaffinity(pid)) for pid in absent.workers()} == {
+        frozenset(os.sched_getaffinity(0))
+    }
     assert os.getpriority(os.PRIO_PROCESS, stats["pid"]) == os.getpriority(os.PRIO_PROCESS, 0)
+    assert os.sched_getscheduler(stats["pid"]) == os.sched_getscheduler(0)
+    assert resource.prlimit(stats["pid"], resource.RLIMIT_NOFILE)[0] >= 1024
     os.kill(stats["pid"], signal.SIGTERM)
     wait_until(lambda: not absent.socket.exists())
 
@@ -112,15 +120,46 @@ def test_daemon_under_tighter_limits_blames_no_source(new_daemon):
     assert re.search("warning +workers .*ulimit -f", daemon.cli("doctor", status=None).stdout)
 
 
-@pytest.mark.parametrize("change", ["deleted", "upgraded"])
+def test_daemon_with_little_memory_blames_no_cuda_source(new_daemon):
+    require_compiler("cuda")
+    daemon = new_daemon(start=False).start("prlimit", "--data=900000000")
+    macros = "".join(f"#define M{n + 1} M{n}, M{n}\n" for n in range(25))
+    with pytest.raises(compiled.UnservableError, match="tighter `ulimit -d`"):
+        source = f"#define M0 1\n{macros}__device__ char table[] = {{M25}};"
+        daemon.client.compile(source, backend="cuda", arch="sm_90")
+
+
+def test_daemon_without_descriptors_says_so_once(new_daemon):
+    daemon = new_daemon(start=False).start("prlimit", "--nofile=40")
+    with contextlib.ExitStack() as stack:
+        for _ in range(60):
+            stack.enter_context(Wire(daemon.socket, hello=False))
+        wait_until(lambda: "cannot accept" in daemon.log)
+    assert daemon.stats()["pid"] and daemon.log.count("cannot accept clients") == 1
+
+
+def test_daemon_that_a_signal_stopped_is_named(new_daemon):
+    daemon = new_daemon()
+    daemon.process.send_signal(signal.SIGSTOP)
+    cure = f"`kill -CONT {daemon.process.pid}`"
+    assert cure in daemon.cli("stop", status=1).stderr
+    assert f"cure: {cure}" in daemon.cli("doctor", status=1).stdout
+
+
+@pytest.mark.parametrize("change", ["deleted", "upgraded", "checkout updated"])
 def test_daemon_makes_way_when_its_installation_changes(absent, tmp_path, change):
     python, site = linked_environment(tmp_path / "job")
-    absent.python(START, python=python, PYTHONPATH=None)
+    checkout = shutil.copytree(site / "compiled", tmp_path / "checkout/compiled").parent
+    absent.python(START, python=python, PYTHONPATH=checkout if "checkout" in change else None)
     first = absent.stats()["pid"]
     if change == "deleted":
         shutil.rmtree(tmp_path / "job")
     else:
-        file = site / "compiled/__init__.py"
+        file = (
+            checkout / "compiled/errors.py"
+            if "checkout" in change
+            else site / "compiled/__init__.py"
+        )
         write(site / "new", file.read_bytes()).replace(file)
     assert absent.outcome("kernel(1)").startswith("1 ")  # It is served, or builds by itself.
     wait_until(lambda: not Path(f"/proc/{first}/cwd").exists())

@@ -64,10 +64,27 @@ def test_worker_that_cannot_start(new_daemon, tmp_path):
 )
 def test_machine_that_lacks_something(new_daemon, trouble, reason, cause):
     daemon = mounted(new_daemon, trouble)
-    assert daemon.outcome(LARGE) == f"5 {reason}"
+    code = f"print(compiled.Client().compile({LARGE}).passed_through)"
+    assert daemon.python(code) == reason
     assert re.search(cause, daemon.last_cause()) and daemon.counted("failures") == 0
     if reason == "worker-error":
         assert re.search(f"problem +workers .*{cause}", daemon.cli("doctor", status=1).stdout)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "reason"),
+    [
+        ("mount -t tmpfs -o ro none {0}", "disk-unwritable"),
+        ("mount -t tmpfs -o nr_inodes=2 none {0}", "disk-full"),
+    ],
+)
+def test_cache_in_which_no_file_can_be_made(new_daemon, trouble, reason):
+    daemon = mounted(new_daemon, "true")
+    enter = "nsenter", "--mount", "--target", daemon.process.pid
+    daemon.run([*enter, "sh", "-c", trouble.format(daemon.cache)])
+    assert daemon.outcome("kernel(1)") == f"1 {reason}"
+    assert str(daemon.cache) in daemon.last_cause()
+    assert re.search("problem +store ", daemon.cli("doctor", status=1).stdout)
 
 
 def test_stopped_worker_is_replaced(new_daemon):
