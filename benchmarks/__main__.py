@@ -8,7 +8,7 @@ from pathlib import Path
 
 import compiled
 import compiled_daemon
-from benchmarks import cold, daemon, fleet, nvrtc, trees, warm
+from benchmarks import applications, cold, daemon, fleet, nvrtc, trees, warm
 from benchmarks.lab import Lab, UnavailableError
 
 ALL = {
@@ -16,6 +16,7 @@ ALL = {
     for each in (
         *(cold.prewarm, cold.herd, cold.miss, cold.container),
         *(warm.hit, warm.kernels, daemon.round_trip, daemon.busy, daemon.scale),
+        *(applications.cupy, applications.pytorch),
         *(nvrtc.nvrtc, trees.headers, trees.hashcat, fleet.fleet),
     )
 }

@@ -116,7 +116,7 @@ def _describe(file: str, result: Artifact | CompiledError) -> dict[str, object]:
 @click.option("--catalogue", is_flag=True, help="Build the routines that ship with compiled.")
 @click.option("--recorded", is_flag=True, help="Build what was asked for before.")
 @click.option("--clblast", is_flag=True, help="Build all of the installed CLBlast.")
-@click.option("--arch", multiple=True, help="For CUDA and HIP routines, as in sm_80,sm_90,gfx90a.")
+@click.option("--arch", multiple=True, help="For CUDA and HIP, as in sm_80,sm_90,gfx90a.")
 @json_option
 def prewarm(
     config: str | None,
@@ -127,19 +127,19 @@ def prewarm(
     as_json: bool,
 ) -> None:
     """Build every routine for every device, and return when all is stored."""
-    if arch and (catalogue or recorded or clblast) and not config:
-        raise RequestError("--arch is for the CUDA and HIP routines of a config")
+    if arch and (catalogue or clblast) and not (config or recorded):
+        raise RequestError("--arch is for --recorded, and a config's CUDA and HIP routines")
+    listed = " ".join(arch).replace(",", " ").split()
     started = time.monotonic()
     outcomes: list[Outcome] = []
     with Client(config=config) as client, progress_bar() as on_progress:
         if catalogue:
             outcomes += client.prewarm(configs.catalogue(), on_progress=on_progress)
         if recorded:
-            outcomes += client.prewarm_recorded(on_progress=on_progress)
+            outcomes += client.prewarm_recorded(architectures=listed, on_progress=on_progress)
         if clblast:
             outcomes += client.prewarm_clblast(on_progress=on_progress)
         if config or not (catalogue or recorded or clblast):
-            listed = " ".join(arch).replace(",", " ").split()
             outcomes += client.prewarm(config, architectures=listed, on_progress=on_progress)
     seconds = time.monotonic() - started
     totals = {status: sum(each.status == status for each in outcomes) for status in _STATUSES}

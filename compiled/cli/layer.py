@@ -15,7 +15,7 @@ from compiled.layer.run import run as become
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True)
 def run(command: tuple[str, ...]) -> None:
-    """Run an unmodified OpenCL application, with its builds served by the daemon."""
+    """Run an unmodified OpenCL, CUDA or HIP application, with its builds served by the daemon."""
     become(command)
 
 

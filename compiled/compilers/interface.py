@@ -42,6 +42,7 @@ class Product(Record, frozen=True):
     files: dict[str, bytes] = {}  # for the caller's driver cache
     launch_folder: str = ""
     link_options: bytes = b""  # as the driver reports them
+    outputs: dict[str, int] = {}  # of a verbatim job: the parts of `binary`, with their sizes
 
 
 class Backend(ABC):
@@ -57,6 +58,7 @@ class Backend(ABC):
     reads_bom: ClassVar = True
     steps: ClassVar[tuple[str, ...]] = ()  # that it can do separately, in place of a whole build
     path_macros: ClassVar[tuple[bytes, ...]] = ()  # Its own macros that pass __FILE__ on.
+    types_hold_paths: ClassVar = True  # clang calls a lambda's type by its file and line.
     normalises_paths: ClassVar = False  # It takes ".." out of a path before it looks there.
     example: ClassVar[str] = ""  # the name of an architecture, for messages
     device_nodes: ClassVar[tuple[str, ...]] = ()

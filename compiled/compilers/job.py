@@ -13,6 +13,8 @@ class Observed(msgspec.Struct, frozen=True, omit_defaults=True):
     debug: bool = False  # The output will hold the paths, that of the working folder too.
     given: dict[bytes, bytes] = {}  # headers that came with the request
     answers: dict[bytes, File | None] = {}  # to an earlier build's lookups, by path
+    name: bytes = b""  # of a verbatim job's program; the manifest decides whether it counts
+    name_form: bytes = b""  # as much of that name as always counts
 
 
 class Job(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -37,6 +39,7 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True):
     step: str = ""  # "compile" or "link", for a build that is only one of those
     embedded: tuple[tuple[bytes, bytes], ...] = ()  # names and texts that the compiler is handed
     inputs: tuple[bytes, ...] = ()  # the binaries to link
+    verbatim: bool = False  # The flags are an application's own, as compilers/verbatim.py has them.
 
     @property
     def size(self) -> int:

@@ -11,7 +11,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -45,6 +45,8 @@ class RuntimeCompiler(Backend):
     selecting_variables: ClassVar[tuple[bytes, ...]]
     side_effect_variables: ClassVar[tuple[bytes, ...]]
     library_name: ClassVar[bytes]  # a pattern
+    toolkit_variables: ClassVar[tuple[bytes, ...]] = ()  # They only lead to headers that we add.
+    opaque_options: ClassVar[tuple[bytes, ...]]  # They ask for an output that cannot be searched.
 
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
         words = iter(split(given))
@@ -87,10 +89,13 @@ class RuntimeCompiler(Backend):
         """Returns the flags that stand for an option, in the one form that keys hold."""
 
     def relevant(self, environment: Environment) -> Environment:
-        return _matching(environment, (*self.variables, self.libraries_variable))
+        return _matching(
+            environment, (*self.variables, self.libraries_variable, self.verbatim_item)
+        )
 
     def steering(self, device: Device, environment: Environment) -> Environment:
-        neutral = self.loading_variables + self.selecting_variables + (self.libraries_variable,)
+        neutral = self.loading_variables + self.selecting_variables
+        neutral += self.libraries_variable, self.verbatim_item
         result = tuple(item for item in environment if not item.startswith(neutral))
         for name, _, value in (item.partition(b"=") for item in result):
             if name.startswith(self.side_effect_variables) and value not in (b"", b"0"):
@@ -107,7 +112,7 @@ class RuntimeCompiler(Backend):
         return result
 
     def admitted(self, theirs: Environment, own: Environment) -> Environment:
-        chosen = _matching(theirs, self.selecting_variables)
+        chosen = _matching(theirs, (*self.selecting_variables, self.verbatim_item))
         shared = (item for item in own if item in theirs or item.startswith(self.loading_variables))
         return tuple(sorted({*chosen, *shared}))
 
@@ -116,10 +121,32 @@ class RuntimeCompiler(Backend):
         """Returns the library that this process has loaded, or would load."""
 
     def caller_variables(self) -> Environment:
-        if (file := self.find_library()) is None:
-            return ()
-        numbers = b"%d:%d:%d:" % (file.size, file.modified, file.inode)
-        return (self._caller_prefix + numbers + file.path,)
+        return (self._naming(file),) if (file := self.find_library()) else ()
+
+    def _naming(self, file: LoadedFile) -> bytes:
+        return (
+            self._caller_prefix + b"%d:%d:%d:" % (file.size, file.modified, file.inode) + file.path
+        )
+
+    @functools.cached_property
+    def verbatim_item(self) -> bytes:
+        """A worker with this in its environment looks for no GPU, and adds no headers."""
+        return b"COMPILED_%s_VERBATIM=1" % self.name.upper().encode()
+
+    def serves_verbatim(self) -> bool:
+        """Whether this process is such a worker."""
+        return self.verbatim_item.partition(b"=")[0] in os.environb
+
+    def for_verbatim(self, environment: Environment, library: LoadedFile | None) -> Environment:
+        """Returns the environment for verbatim builds, in which ranks with a GPU each are alike."""
+        dropped = self.selecting_variables + self.toolkit_variables
+        dropped += (self._caller_prefix,) if library else ()
+        kept = (item for item in environment if not item.startswith(dropped))
+        return (*kept, self.verbatim_item, *([self._naming(library)] if library else ()))
+
+    def verbatim_words(self, given: Sequence[bytes], environment: Environment) -> Sequence[bytes]:
+        """Returns an application's options, with those that its variables stand for."""
+        return given
 
     def callers_library(self, environment: Environment) -> LoadedFile | None:
         pattern = self._caller_prefix + rb"(-?\d{1,20}):(\d{1,20}):(\d{1,20}):(/.*)"
@@ -179,6 +206,32 @@ class RuntimeCompiler(Backend):
             log=log.decode(errors="replace"),
             reason="options" if options else "source",
         )
+
+
+def header_arguments(headers: Sequence[tuple[bytes, bytes]]) -> tuple[int, object, object]:
+    """Returns the last three arguments of the call that creates a program."""
+    from ctypes import c_char_p
+
+    if not headers:
+        return 0, None, None
+    names, texts = ((c_char_p * len(headers))(*each) for each in zip(*headers, strict=True))
+    return len(headers), texts, names
+
+
+def read_outputs(
+    library: Any, prefix: str, program: object, kinds: Sequence[str]
+) -> dict[str, bytes]:
+    """Returns each kind of output that the library gives without an error, even if it is empty."""
+    from ctypes import byref, c_size_t, create_string_buffer
+
+    outputs, size = {}, c_size_t()
+    for kind in kinds:
+        measure = getattr(library, f"{prefix}Get{kind}Size", None)
+        if measure and not measure(program, byref(size)):
+            data = create_string_buffer(size.value + 1)
+            if not getattr(library, f"{prefix}Get{kind}")(program, data):
+                outputs[kind] = data.raw[:-1]
+    return outputs
 
 
 _loaded: dict[str, LoadedFile] = {}

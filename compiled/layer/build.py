@@ -10,7 +10,7 @@ from pathlib import Path
 
 NAME = "libcompiled-layer.so"
 # The folders whose sources make up each library.
-PARTS = {NAME: ("common", "opencl"), "libcompiled-observer.so": ("observer",)}
+PARTS = {NAME: ("common", "opencl", "rtc"), "libcompiled-observer.so": ("observer",)}
 FOLDER = Path(__file__).parent
 _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread")
 # nodelete: a loader may close its layers while the application still has their objects.

@@ -15,6 +15,7 @@ from compiled.protocol.records import (
     File,
     KernelInfo,
     Launch,
+    LoadedFile,
     Measurement,
     Miss,
     Outcome,
@@ -68,6 +69,8 @@ class Build(Request, frozen=True):
     step: str = ""  # "compile" or "link", for a build that is only one of those
     embedded: tuple[tuple[bytes, bytes], ...] = ()  # names and texts that the compiler is handed
     inputs: tuple[bytes, ...] = ()  # the binaries to link
+    # For an application's own call of NVRTC or HIP RTC: the library that must get it unchanged.
+    verbatim: tuple[LoadedFile, ...] = ()
 
 
 class Prewarm(Request, frozen=True):
@@ -285,6 +288,7 @@ class Built(Reply, frozen=True):
     driver_files: tuple[str, ...] = ()  # paths in it that can be had
     launch_folder: str = ""  # in it, where the driver keeps the code for each launch shape
     link_options: bytes = b""  # what the driver calls the options of a link; some forget them
+    outputs: dict[str, int] = {}  # of a verbatim build: the parts of `binary`, with their sizes
 
 
 class DriverFiles(Reply, frozen=True):

@@ -54,12 +54,26 @@ def test_every_query_answers_as_without_the_layer(daemon, c_program, driver):
     expected = comparable(daemon.direct(program, **variables))
     assert "launch: 0, result 42" in expected
     assert comparable(daemon.serve(program, **variables)) == expected
-    # Intel's objects lose the argument info, so one compile and its links are left to it.
-    left = 4 if driver == "intel" else 0
-    assert daemon.counted("pass_reasons.separate-compile") == left
+    # Intel's objects lose the argument info, so compiles and links are left to it.
+    left = daemon.counted("pass_reasons.separate-compile")
+    assert bool(left) == (driver == "intel")
     daemon.mark()
     assert comparable(daemon.serve(program, **variables)) == expected
     assert daemon.counted("compiles") == 0 and daemon.counted("hits") >= 12 - left
+
+
+def test_link_that_fails_after_a_header_has_gone(daemon):
+    code = """
+        context, header = first_context(), write("inc/v.h", "int nowhere(void);")
+        program = cl.Program(context, kernel("nowhere()", '#include "v.h"')).compile(["-Iinc"])
+        header.unlink()
+        try:
+            cl.link_program(context, [program])
+        except cl.Error as error:
+            print(error.code)
+    """
+    assert daemon.python(code, **daemon.json("env")) == daemon.python(code) == "-17"
+    assert daemon.counted("compiles") == 1
 
 
 def test_extension_function_gets_a_built_program(daemon, c_program):

@@ -42,10 +42,15 @@ def stop(client: BaseClient) -> Steps[None]:
 
 
 def prewarm_recorded(
-    client: BaseClient, *, on_progress: OnProgress | None = None
+    client: BaseClient, *, architectures: Sequence[str] = (), on_progress: OnProgress | None = None
 ) -> Steps[list[Outcome]]:
-    """Build for today's devices what was asked for before, the most used first."""
-    request = m.Prewarm(recorded=True, environment=calls.environment())
+    """Build for today's devices what was asked for before, the most used first.
+
+    CUDA and HIP programs are built for those of `architectures` that are theirs, if any are.
+    """
+    request = m.Prewarm(
+        recorded=True, architectures=tuple(architectures), environment=calls.environment()
+    )
     return list((yield from calls.ask(request, m.Prewarmed, on_progress=on_progress)).outcomes)
 
 

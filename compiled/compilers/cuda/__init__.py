@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from compiled.compilers import rtc
+from compiled.compilers import rtc, verbatim
 from compiled.compilers.cuda import installation
 from compiled.compilers.interface import Observing, Options, Product
 from compiled.compilers.job import Job
@@ -56,6 +56,7 @@ class Cuda(rtc.RuntimeCompiler):
     vendor = "NVIDIA Corporation"
     reads_bom = False
     normalises_paths = True
+    types_hold_paths = False
     toolkit_names = (
         *(
             b"cooperative_groups",
@@ -83,6 +84,8 @@ class Cuda(rtc.RuntimeCompiler):
     header_options = (b"--pre-include=",)
     debug = (b"-G", b"--device-debug", b"-lineinfo", b"--generate-line-info")
     loading_variables = (b"LD_LIBRARY_PATH", b"CUDA_HOME", b"CUDA_PATH")
+    toolkit_variables = (b"CUDA_HOME", b"CUDA_PATH")
+    opaque_options = (b"-dlto", b"--dlink-time-opt", b"-optix-ir", b"--optix-ir")
     selecting_variables = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
     side_effect_variables = (b"DUMP_KNOBS_TO_FILE", b"EDG_")
     variables = (
@@ -124,12 +127,12 @@ class Cuda(rtc.RuntimeCompiler):
         return True  # NVRTC looks in no folder but those that it is given
 
     def own_folders(self) -> list[bytes]:
+        return list(map(bytes, self._installed_headers()))
+
+    def _installed_headers(self) -> tuple[Path, ...]:
         library = self._library()
-        return (
-            []
-            if library.has_bundled_headers()
-            else [*map(bytes, installation.headers(library.path))]
-        )
+        needs_none = self.serves_verbatim() or library.has_bundled_headers()
+        return () if needs_none else installation.headers(library.path)
 
     def missing_own_header(self, log: str) -> bool:
         return "open source file" in log
@@ -145,7 +148,7 @@ class Cuda(rtc.RuntimeCompiler):
         library = self._library()
         with library.program(b"") as program:
             program.compile([])  # This loads the built-in functions.
-        folders = () if library.has_bundled_headers() else installation.headers(library.path)
+        folders = self._installed_headers()
         files = [*libraries.mapped(rb"libnvrtc")[::-1], *map(os.fsencode, folders)]
         headers = rtc.tree_digest(folders)
         # `files` are resolved, so the links that led to them are watched, which can be switched.
@@ -160,6 +163,7 @@ class Cuda(rtc.RuntimeCompiler):
     def devices(self) -> list[Device]:
         from compiled.compilers.cuda import gpus
 
+        has_gpus = self.has_hardware() and not self.serves_verbatim()
         return [
             msgspec.structs.replace(
                 self.architectures()[0],
@@ -168,7 +172,7 @@ class Cuda(rtc.RuntimeCompiler):
                 index=index,
                 slot=gpu.slot,
             )
-            for index, gpu in enumerate(gpus.present() if self.has_hardware() else ())
+            for index, gpu in enumerate(gpus.present() if has_gpus else ())
         ]
 
     def compile(
@@ -180,6 +184,8 @@ class Cuda(rtc.RuntimeCompiler):
         may_load: bool = True,
         observing: Observing = nullcontext,
     ) -> Product:
+        if job.verbatim:
+            return self._compile_verbatim(job, device, observing)
         form, _, number = device.architecture.partition("_")
         options = [f"-arch={'sm' if form == 'sm' else 'compute'}_{number}".encode()]
         options += (b"-I" + folder for folder in job.folders)
@@ -200,8 +206,29 @@ class Cuda(rtc.RuntimeCompiler):
             if not (binary := program.output(_output_kind(form, options))):
                 raise self.rejected(log + b"\nthese options leave no binary", options=True)
             lowered = {each.decode(): program.lowered_name(each) for each in job.names}
-            kernels = re.findall(rb"(?m)^(?:\.\w+ )*\.entry ([\w$]+)", program.output("PTX"))
-        return Product(binary, log, tuple(KernelInfo(k.decode()) for k in kernels), lowered)
+            return Product(binary, log, _kernels(program.output("PTX")), lowered)
+
+    def _compile_verbatim(self, job: Job, device: Device, observing: Observing) -> Product:
+        from compiled.compilers.cuda.nvrtc import KNOWN_OUTPUTS
+
+        assert job.observed
+        library = self._library()
+        with library.program(job.source, job.names, job.observed.name, job.embedded) as program:
+            with observing():
+                status = program.compile(
+                    verbatim.filled(job.flags, job.folders, device.architecture)
+                )
+            log = program.output("ProgramLog")
+            self._check(status, log.rstrip(b"\0"))
+            outputs = program.outputs(self._output_kinds())
+            lowered = {each.decode(): program.lowered_name(each) for each in job.names}
+        if new := [kind for kind in outputs if outputs[kind] and kind not in KNOWN_OUTPUTS]:
+            raise UnservableError(f"this NVRTC makes {new[0]}, which is new", reason="new-output")
+        return verbatim.product(outputs, log, _kernels(outputs.get("PTX", b"")), lowered)
+
+    @functools.cache  # noqa: B019
+    def _output_kinds(self) -> list[str]:
+        return self._library().output_kinds()
 
     def _check(self, status: str, log: bytes) -> None:
         if lacking := re.search(rb'(?m)^<toolkit>.*open source file "(.*)"', log):
@@ -231,6 +258,8 @@ class Cuda(rtc.RuntimeCompiler):
     @functools.cache  # noqa: B019
     def _toolkit(self) -> tuple[Path, ...]:
         """Returns the folders of the toolkit's headers."""
+        if self.serves_verbatim():
+            return ()
         library = self._library()
         folder = (self.scratch or _own_scratch()) / "toolkit"
         if library.has_bundled_headers():
@@ -241,6 +270,11 @@ class Cuda(rtc.RuntimeCompiler):
             folder.mkdir(exist_ok=True)
             (folder / part.name).symlink_to(part)
         return (*installed, folder) if folder.exists() else installed
+
+
+def _kernels(ptx: bytes) -> tuple[KernelInfo, ...]:
+    names = re.findall(rb"\n(?:\.\w+ )*\.entry ([\w$]+)", ptx)
+    return tuple(KernelInfo(each.decode()) for each in names)
 
 
 def _output_kind(form: str, options: Sequence[bytes]) -> str:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
-from compiled.compilers.rtc import SOURCE_NAME
+from compiled.compilers.rtc import SOURCE_NAME, header_arguments, read_outputs
 from compiled.errors import UnservableError
+
+KNOWN_OUTPUTS = ("CUBIN", "PTX", "LTOIR", "NVVM", "OptiXIR", "TileIR")  # as the layer has them
+_SYMBOL_BYTES = 1 << 20  # The names of the exported functions lie at the start of the file.
 
 
 class _BundledHeaders(ctypes.Structure):
@@ -43,6 +47,16 @@ class Library:
         self._nvrtc.nvrtcGetSupportedArchs(numbers)
         return list(numbers)
 
+    def output_kinds(self) -> list[str]:
+        """Returns the X of each pair nvrtcGetXSize and nvrtcGetX among this version's symbols."""
+        with open(self.path, "rb") as file:
+            found = re.findall(rb"\0nvrtcGet(\w+)Size(?=\0)", file.read(_SYMBOL_BYTES))
+        kinds = {*KNOWN_OUTPUTS, *(each.decode() for each in found)} - {"ProgramLog"}
+        others = sorted(kinds - set(KNOWN_OUTPUTS))
+        return [
+            each for each in (*KNOWN_OUTPUTS, *others) if hasattr(self._nvrtc, f"nvrtcGet{each}")
+        ]
+
     def has_bundled_headers(self) -> bool:
         """Newer versions carry the toolkit's headers in their own files."""
         info, query = _BundledHeaders(), getattr(self._nvrtc, "nvrtcGetBundledHeadersInfo", None)
@@ -55,9 +69,15 @@ class Library:
             raise UnservableError(text, reason="worker-error")
 
     @contextlib.contextmanager
-    def program(self, source: bytes, names: Sequence[bytes] = ()) -> Iterator[Program]:
+    def program(
+        self,
+        source: bytes,
+        names: Sequence[bytes] = (),
+        name: bytes = SOURCE_NAME,
+        headers: Sequence[tuple[bytes, bytes]] = (),
+    ) -> Iterator[Program]:
         handle = c_void_p()
-        self._nvrtc.nvrtcCreateProgram(byref(handle), source, SOURCE_NAME, 0, None, None)
+        self._nvrtc.nvrtcCreateProgram(byref(handle), source, name, *header_arguments(headers))
         try:
             for expression in names:
                 self._nvrtc.nvrtcAddNameExpression(handle, expression)
@@ -84,6 +104,9 @@ class Program:
         if size.value:
             self._nvrtc[f"nvrtcGet{kind}"](self._handle, data)
         return data.raw
+
+    def outputs(self, kinds: Sequence[str]) -> dict[str, bytes]:
+        return read_outputs(self._nvrtc, "nvrtc", self._handle, kinds)
 
     def lowered_name(self, expression: bytes) -> str:
         name = c_char_p()

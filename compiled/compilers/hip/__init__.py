@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from compiled.compilers import rtc
+from compiled.compilers import rtc, verbatim
 from compiled.compilers.interface import Environment, Observing, Product
 from compiled.compilers.job import Job
 from compiled.compilers.options import extend
@@ -58,6 +58,7 @@ class Hip(rtc.RuntimeCompiler):
     takes_value = rb"--?include|-isystem|--std"
     header_options = (b"-include", b"-isystem")
     debug = (b"-g",)
+    opaque_options = (b"-fgpu-rdc",)
     loading_variables = (b"LD_LIBRARY_PATH", b"ROCM_PATH", b"HIP_PATH", b"LLVM_PATH")
     side_effect_variables = (b"AMD_COMGR_SAVE_", b"LLD_REPRODUCE")
     library_name = rb"lib(hiprtc|amdhip64)\.so[\d.]*"
@@ -80,6 +81,18 @@ class Hip(rtc.RuntimeCompiler):
 
         paths = filter(None, (os.fsencode(environ.get(name.decode())) for name in _SEARCH_PATHS))
         return extend(given, tuple(b"-I" + (f or b".") for path in paths for f in path.split(b":")))
+
+    def verbatim_words(self, given: Sequence[bytes], environment: Environment) -> Sequence[bytes]:
+        if not self.parse(given).arch:
+            text = "the options name no architecture, so HIP RTC builds for the caller's device"
+            raise UnservableError(text, reason="no-architecture")
+        values = dict(item.partition(b"=")[::2] for item in environment)
+        added = (
+            option + (folder or b".")
+            for name, option in zip(_SEARCH_PATHS, (b"-I", b"-isystem"), strict=True)
+            for folder in (values[name].split(b":") if values.get(name) else ())
+        )
+        return extend(tuple(given), tuple(added))
 
     def relevant(self, environment: Environment) -> Environment:
         return tuple(
@@ -145,7 +158,7 @@ class Hip(rtc.RuntimeCompiler):
         ]
 
     def devices(self) -> list[Device]:
-        if not self.has_hardware():
+        if not self.has_hardware() or self.serves_verbatim():
             return []
         from ctypes import byref, c_int, create_string_buffer
 
@@ -180,39 +193,80 @@ class Hip(rtc.RuntimeCompiler):
         may_load: bool = True,
         observing: Observing = nullcontext,
     ) -> Product:
-        from ctypes import byref, c_char_p
-
-        hip = _library()
+        if job.verbatim:
+            return self._compile_verbatim(job, device, observing)
         options = [f"--offload-arch={device.architecture}".encode()]
         options += [*(b"-I" + folder for folder in job.folders), *job.flags]
         # The name expressions are added to the source's end, which may be in a comment.
         with _program(job.source.removeprefix(BOM) + b"\n") as program:
-            for expression in job.names:
-                hip.hiprtcAddNameExpression(program, expression)
-            listed = (c_char_p * len(options))(*options)
-            with observing():
-                status = hip.hiprtcCompileProgram(program, len(options), listed)
+            status = _compile(program, job.names, options, observing)
             temporary = rb"/[^\n:]*?/comgr-[\w-]+/input/(?:CompileSource|%s)" % _FILE_NAME
             log = re.sub(temporary, rtc.SOURCE_NAME, _output(program, "ProgramLog").rstrip(b"\0"))
-            if status in (_INVALID_OPTION, _COMPILATION, _LINKING):
-                bad = re.search(rb"(?m)^error: (?:unsupported option|unknown arg|invalid val)", log)
-                raise self.rejected(log, options=status == _INVALID_OPTION or bool(bad))
+            self._check(status, log)
             switches = (
                 each for each in reversed(job.flags) if each in (b"-fgpu-rdc", b"-fno-gpu-rdc")
             )
-            relocatable = next(switches, b"") == b"-fgpu-rdc" and hasattr(hip, "hiprtcGetBitcode")
-            binary = b"" if status else _output(program, "Bitcode" if relocatable else "Code")
-            if not binary:
-                text = f"HIP RTC failed with status {status}: {log.decode(errors='replace')}"
-                raise UnservableError(text, reason="driver-error")
-            lowered = {}
-            for expression in job.names:
-                name = c_char_p()
-                if hip.hiprtcGetLoweredName(program, expression, byref(name)) or not name.value:
-                    raise self.rejected(b"no kernel or variable is " + expression, options=False)
-                lowered[expression.decode()] = name.value.decode()
-        kernels = dict.fromkeys(re.findall(rb"\0([\w$]+)\.kd(?=\0)", binary))  # descriptors
-        return Product(binary, log, tuple(KernelInfo(k.decode()) for k in kernels), lowered)
+            relocatable = next(switches, b"") == b"-fgpu-rdc"
+            relocatable = relocatable and hasattr(_library(), "hiprtcGetBitcode")
+            if not (binary := _output(program, "Bitcode" if relocatable else "Code")):
+                raise _failed(status, log)
+            return Product(binary, log, _kernels(binary), self._lowered(program, job.names))
+
+    def _compile_verbatim(self, job: Job, device: Device, observing: Observing) -> Product:
+        assert job.observed and self.scratch
+        # HIP RTC writes the source and the headers to files of these names.
+        for name in job.observed.name, *dict(job.embedded):
+            if b".." in name.split(b"/"):
+                text = f"the name {os.fsdecode(name)!r} leaves HIP RTC's temporary folder"
+                raise UnservableError(text, reason="unsupported-include")
+        options = verbatim.filled(job.flags, job.folders, device.architecture)
+        with _program(job.source, job.observed.name, job.embedded) as program:
+            status = _compile(program, job.names, options, observing)
+            log = _output(program, "ProgramLog").replace(bytes(self.scratch), b"/tmp")
+            self._check(status, log)
+            outputs = rtc.read_outputs(_library(), "hiprtc", program, ("Code", "Bitcode"))
+            kernels = _kernels(outputs.get("Code", b""))
+            return verbatim.product(outputs, log, kernels, self._lowered(program, job.names))
+
+    def _check(self, status: int, log: bytes) -> None:
+        if status in (_INVALID_OPTION, _COMPILATION, _LINKING):
+            bad = re.search(rb"(?m)^error: (?:unsupported option|unknown arg|invalid val)", log)
+            raise self.rejected(log, options=status == _INVALID_OPTION or bool(bad))
+        if status:
+            raise _failed(status, log)
+
+    def _lowered(self, program: Any, expressions: Sequence[bytes]) -> dict[str, str]:
+        from ctypes import byref, c_char_p
+
+        lowered = {}
+        for expression in expressions:
+            name = c_char_p()
+            if _library().hiprtcGetLoweredName(program, expression, byref(name)) or not name.value:
+                raise self.rejected(b"no kernel or variable is " + expression, options=False)
+            lowered[expression.decode()] = name.value.decode()
+        return lowered
+
+
+def _compile(
+    program: Any, expressions: Sequence[bytes], options: Sequence[bytes], observing: Observing
+) -> int:
+    from ctypes import c_char_p
+
+    for expression in expressions:
+        _library().hiprtcAddNameExpression(program, expression)
+    listed = (c_char_p * len(options))(*options)
+    with observing():
+        return int(_library().hiprtcCompileProgram(program, len(options), listed))
+
+
+def _failed(status: int, log: bytes) -> UnservableError:
+    text = f"HIP RTC failed with status {status}: {log.decode(errors='replace')}"
+    return UnservableError(text, reason="driver-error")
+
+
+def _kernels(code: bytes) -> tuple[KernelInfo, ...]:
+    descriptors = dict.fromkeys(re.findall(rb"\0([\w$]+)\.kd(?=\0)", code))
+    return tuple(KernelInfo(each.decode()) for each in descriptors)
 
 
 def _features(comgr: Any, isa: object) -> tuple[str, ...]:
@@ -273,11 +327,13 @@ def _headers() -> list[Path]:
 
 
 @contextlib.contextmanager
-def _program(source: bytes) -> Iterator[Any]:
+def _program(
+    source: bytes, name: bytes = _FILE_NAME, headers: Sequence[tuple[bytes, bytes]] = ()
+) -> Iterator[Any]:
     from ctypes import byref, c_void_p
 
     program = c_void_p()
-    if _library().hiprtcCreateProgram(byref(program), source, _FILE_NAME, 0, None, None):
+    if _library().hiprtcCreateProgram(byref(program), source, name, *rtc.header_arguments(headers)):
         raise _missing("libamd_comgr")
     try:
         yield program

@@ -15,7 +15,7 @@ from pyopencl._cl import _Program  # pyopencl.Program would add options and a di
 
 from compiled.compilers.interface import Observing, Product
 from compiled.compilers.job import Job
-from compiled.compilers.opencl import identity, nvidia, options, pocl
+from compiled.compilers.opencl import identity, intel, nvidia, options, pocl
 from compiled.errors import CompileError, UnservableError
 from compiled.protocol.records import ArgumentInfo, Device, KernelInfo
 
@@ -106,11 +106,9 @@ def compile_job(
     may_load: bool,
 ) -> Product:
     scratch = worker_folder if pocl.runs(wanted) else None
-    if (
-        job.step == "compile"
-        and b"-cl-kernel-arg-info" in job.flags
-        and not _keeps_arguments(wanted)
-    ):
+    # Intel's CPU runtime gives that info even if no option asks for it.
+    has_info = b"-cl-kernel-arg-info" in job.flags or intel.is_cpu_runtime(wanted.library)
+    if job.step == "compile" and has_info and not _keeps_arguments(wanted):
         text = "this driver's compiled objects lose the argument info"
         raise UnservableError(text, reason="separate-compile")
     try:

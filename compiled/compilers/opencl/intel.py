@@ -11,8 +11,11 @@ def settings_files(library: bytes) -> list[bytes]:
     """The CPU runtime takes the defaults of its variables from a file beside it."""
     folders = {os.path.dirname(each) for each in (library, os.path.realpath(library))}
     found = (os.path.join(folder, b"cl.cfg") for folder in sorted(folders))
-    is_cpu = os.path.basename(library).startswith(b"libintelocl")
-    return [each for each in found if is_cpu and os.path.exists(each)]
+    return [each for each in found if is_cpu_runtime(library) and os.path.exists(each)]
+
+
+def is_cpu_runtime(library: bytes) -> bool:
+    return os.path.basename(library).startswith(b"libintelocl")
 
 
 def with_options(log: bytes, flags: Sequence[bytes], given: bytes) -> bytes:

@@ -126,6 +126,15 @@ bool take_array(Slice *from, uint32_t *count) {
   return true;
 }
 
+bool take_map(Slice *from, uint32_t *count) {
+  uint64_t value;
+  if (take_head(from, &value) != MAP || value > from->size) return false;
+  *count = (uint32_t)value;
+  return true;
+}
+
+bool take_number(Slice *from, uint64_t *number) { return take_head(from, number) == NUMBER; }
+
 bool take_string(Slice *from, Slice *string) {
   uint64_t size;
   if (take_head(from, &size) != STRING || size > from->size) return false;
@@ -172,6 +181,8 @@ bool parse_message(Slice frame, Message *message) {
   message->driver_cache = map_value(map, "driver_cache");
   message->driver_files = map_value(map, "driver_files");
   message->contents = map_value(map, "contents");
+  message->outputs = map_value(map, "outputs");
+  message->lowered = map_value(map, "lowered");
   return string_field(map, "type", &message->type) && message->type.size &&
          string_field(map, "code", &message->code) &&
          string_field(map, "digest", &message->digest) &&

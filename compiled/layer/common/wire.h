@@ -36,12 +36,15 @@ typedef struct {
   uint64_t id, serial;
   Slice type, code, digest, binary, log, launch_folder, link_options;
   Slice variables, understands, paths, stamps, kernels, driver_cache, driver_files, contents; /* still encoded */
+  Slice outputs, lowered;                                                           /* so are these */
 } Message;
 
 bool parse_message(Slice frame, Message *message);
 /* These consume from the front of `from`, and say whether it held what was asked for. */
 bool take_array(Slice *from, uint32_t *count);
 bool take_string(Slice *from, Slice *string);
+bool take_map(Slice *from, uint32_t *count);
+bool take_number(Slice *from, uint64_t *number);
 /* The encoded value under `key` in the encoded map `map`; empty if there is none. */
 Slice map_value(Slice map, const char *key);
 typedef struct {

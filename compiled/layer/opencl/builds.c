@@ -5,7 +5,7 @@
 #include "hooks.h"
 #include "queries.h"
 #include "serve.h"
-#include "table.h"
+#include "served.h"
 
 /* Before a program is built anew. False if it has kernels, which forbids that. */
 static bool give_back(const Driver *next, cl_program program, cl_uint count,
@@ -74,10 +74,10 @@ cl_int hook_CompileProgram(const Driver *next, cl_program program, cl_uint count
 }
 
 /* Has the driver link the daemon's binaries, so that no source is compiled again, perhaps with
- * headers that have changed since. Returns null if that fails, or no input was served. */
+ * headers that have changed since. Returns null if no input was served. */
 static cl_program link_hidden(const Driver *next, cl_context context, cl_uint count,
                               const cl_device_id *devices, const char *options, cl_uint input_count,
-                              const cl_program *inputs) {
+                              const cl_program *inputs, cl_int *status) {
   cl_program *stand_ins = calloc(input_count, sizeof *stand_ins), linked = NULL;
   bool any = false;
   for (cl_uint i = 0; stand_ins && i < input_count; i++) {
@@ -86,35 +86,41 @@ static cl_program link_hidden(const Driver *next, cl_context context, cl_uint co
     stand_ins[i] = is_object ? served->hidden : inputs[i];
     any |= is_object;
   }
-  cl_int status = OCL_SUCCESS;
   if (any)
     linked = next->LinkProgram(context, count, devices, options, input_count, stand_ins, NULL, NULL,
-                               &status);
+                               status);
   free(stand_ins);
-  if (linked && status) next->ReleaseProgram(linked);
-  return status ? NULL : linked;
+  return linked;
+}
+
+static bool compile_inputs(const Driver *next, cl_uint count, const cl_program *inputs) {
+  bool well = true;
+  for (cl_uint i = 0; inputs && i < count; i++) {
+    const Program *served = table_find(inputs[i]);
+    well = well && (!served || do_for_real(next, inputs[i], served));
+  }
+  return well;
 }
 
 cl_program hook_LinkProgram(const Driver *next, cl_context context, cl_uint count,
                             const cl_device_id *devices, const char *options, cl_uint input_count,
                             const cl_program *inputs, notify_fn notify, void *data,
                             cl_int *status) {
+  cl_program linked = NULL;
+  cl_int outcome = OCL_SUCCESS;
   if (well_formed(context, count, devices, notify, data) && input_count && inputs &&
       !link_disabled()) {
     Program *served = serve_link(next, context, count, devices, options, input_count, inputs);
-    cl_program linked = served ? announce(served, NULL, NULL)
-                               : link_hidden(next, context, count, devices, options, input_count, inputs);
-    if (linked) {
-      if (status) *status = OCL_SUCCESS;
-      if (notify) notify(linked, data);
-      return linked;
-    }
+    linked = served ? announce(served, NULL, NULL)
+                    : link_hidden(next, context, count, devices, options, input_count, inputs, &outcome);
   }
-  /* The error is to be the driver's own. */
-  for (cl_uint i = 0; inputs && i < input_count; i++) {
-    const Program *served = table_find(inputs[i]);
-    if (served) do_for_real(next, inputs[i], served);
+  /* An error is to be the driver's own, from its own objects, as long as it can make those. */
+  if ((!linked || outcome) && (compile_inputs(next, input_count, inputs) || !outcome)) {
+    if (linked) next->ReleaseProgram(linked);
+    return next->LinkProgram(context, count, devices, options, input_count, inputs, notify, data,
+                             status);
   }
-  return next->LinkProgram(context, count, devices, options, input_count, inputs, notify, data,
-                           status);
+  if (status) *status = outcome;
+  if (notify && linked) notify(linked, data);
+  return linked;
 }

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "queries.h"
-#include "table.h"
+#include "served.h"
 
 enum { MAX_FILES = 256, MAX_UNANSWERED = 64, SMALL_GRID = 65535, NAME_SIZE = 512 };
 #define TEXT(slice) (int)(slice).size, (const char *)(slice).data
@@ -181,4 +181,8 @@ void report_launches(Program *served) {
 }
 
 /* Many applications never release their programs. */
-__attribute__((destructor)) static void report_at_exit(void) { table_visit(report_launches); }
+static void report_node(Node *node) { report_launches((Program *)node); }
+
+__attribute__((destructor)) static void report_at_exit(void) {
+  table_visit(OPENCL_PROGRAM, report_node);
+}

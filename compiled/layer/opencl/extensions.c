@@ -4,7 +4,7 @@
 
 #include "hooks.h"
 #include "queries.h"
-#include "table.h"
+#include "served.h"
 
 #define TRANSFER                                                                                \
   (cl_command_queue queue, cl_program program, const char *name, cl_uint blocking, size_t size, \

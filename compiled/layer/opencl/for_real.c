@@ -4,7 +4,7 @@
 
 #include "queries.h"
 
-static void compile_for_real(const Driver *next, cl_program program, const Program *served) {
+static cl_int compile_for_real(const Driver *next, cl_program program, const Program *served) {
   cl_context context;
   cl_uint count = served->header_count;
   cl_program *headers = count ? calloc(count, sizeof *headers) : NULL;
@@ -12,17 +12,18 @@ static void compile_for_real(const Driver *next, cl_program program, const Progr
   for (cl_uint i = 0; headers && i < count; i++)
     headers[i] = next->CreateProgramWithSource(context, 1, (const char **)&served->header_texts[i],
                                                NULL, NULL);
-  next->CompileProgram(program, served->device_count, served->devices, served->options, count,
-                       headers, (const char **)served->header_names, NULL, NULL);
+  cl_int status = next->CompileProgram(program, served->device_count, served->devices, served->options,
+                                       count, headers, (const char **)served->header_names, NULL, NULL);
   for (cl_uint i = 0; headers && i < count; i++)
     if (headers[i]) next->ReleaseProgram(headers[i]);
   free(headers);
+  return status;
 }
 
-void do_for_real(const Driver *next, cl_program program, const Program *served) {
-  if (served->step == COMPILE) compile_for_real(next, program, served);
-  if (served->step == BUILD)
-    next->BuildProgram(program, served->device_count, served->devices, served->options, NULL, NULL);
+bool do_for_real(const Driver *next, cl_program program, const Program *served) {
+  if (served->step == COMPILE) return !compile_for_real(next, program, served);
+  return served->step == LINK ||
+         !next->BuildProgram(program, served->device_count, served->devices, served->options, NULL, NULL);
 }
 
 cl_program with_kernels(const Driver *next, Program *served) {

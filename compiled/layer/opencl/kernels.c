@@ -5,7 +5,7 @@
 #include "for_real.h"
 #include "hooks.h"
 #include "queries.h"
-#include "table.h"
+#include "served.h"
 
 static cl_program handle_of(const Program *served) { return (cl_program)served->node.handle; }
 

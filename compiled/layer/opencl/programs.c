@@ -6,7 +6,7 @@
 #include "hooks.h"
 #include "queries.h"
 #include "serve.h"
-#include "table.h"
+#include "served.h"
 
 static cl_uint references(const Driver *next, cl_program program) {
   cl_uint count = 0;

@@ -7,7 +7,7 @@
 #include "device.h"
 #include "driver_cache.h"
 #include "queries.h"
-#include "table.h"
+#include "served.h"
 
 /* What a step starts from: a source, or the programs to link. */
 typedef struct {
@@ -172,7 +172,7 @@ static bool obtain(const Driver *next, Program *served, cl_context context, cons
 
 /* Returns the record, or frees it if there is no handle for it. */
 static Program *finish(const Driver *next, Program *served, cl_program handle) {
-  if (handle) served->node = (Node){.handle = handle, .is_program = true};
+  if (handle) served->node = (Node){.handle = handle, .kind = OPENCL_PROGRAM};
   else if (served) program_free(next, served);
   return handle ? served : NULL;
 }

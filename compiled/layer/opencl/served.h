@@ -7,13 +7,8 @@
 #define COMPILED_SERVED_H
 
 #include "../common/link.h"
+#include "../common/table.h"
 #include "api.h"
-
-typedef struct Node {
-  const void *handle;
-  struct Node *next;
-  bool is_program;
-} Node;
 
 /* The call that the daemon stood in for. */
 typedef enum { BUILD, COMPILE, LINK } Step;

@@ -127,8 +127,9 @@ class Builder:
         """Callers with one source wait for one build, and then check that it suits their files.
 
         A failure too may be due to the files of the caller who began the build. Those who are left
-        try once more together. After that they part, so that nobody waits through a long row: by
-        their include folders after a success, and each alone after a failure.
+        try once more together, if their programs have one name. After that they part, so that
+        nobody waits through a long row: by their include folders after a success, and each alone
+        after a failure.
         """
         if found := await self._observed.in_stores(order):
             return found
@@ -158,7 +159,11 @@ class Builder:
                     reason = self._binaries.why_absent(closed.digest)
                     self._recipes.note(closed, entry.meta, missed=reason)
                 return closed, entry, origin
-            name = digest_of(order.digest, entry.meta.digest, next(rounds) and order.job.observed)
+            observed = order.job.observed
+            assert observed
+            name = digest_of(
+                order.digest, entry.meta.digest, observed if next(rounds) else observed.name
+            )
         raise UnservableError("the headers changed during the build", reason="headers-changed")
 
     async def _find(self, order: Order, priority: Priority, cost: float) -> Found:
@@ -283,6 +288,7 @@ class Builder:
             lowered=product.lowered,
             launch_folder=product.launch_folder,
             link_options=product.link_options,
+            outputs=product.outputs,
         )
         entry = Entry(meta, product.binary).with_files(product.files)
         if order.answers:

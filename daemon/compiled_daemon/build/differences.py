@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
+from compiled.compilers import verbatim
 from compiled.compilers.job import Job
 from compiled_daemon.model.recipe import Recipe
 
@@ -34,6 +35,12 @@ def between(old: Recipe, old_job: Job, new: Recipe, new_job: Job) -> Iterator[st
     yield from changes
     if not changes and _places(old_job) != _places(new_job):
         yield "the headers lie in other folders, and their paths can reach the output"
+    elif not changes and _name(old_job) != _name(new_job) and old_job.source == new_job.source:
+        yield f"the program's name reaches the output, and differs: {os.fsdecode(_name(new_job))}"
+
+
+def _name(job: Job) -> bytes:
+    return job.observed.name if job.observed else b""
 
 
 def _places(job: Job) -> tuple[bytes, ...]:
@@ -59,7 +66,8 @@ def _variables(items: tuple[bytes, ...]) -> dict[str, str]:
 
 def _options(job: Job, parameters: Mapping[str, int]) -> dict[str, str]:
     defines = {f"-D{name}" for name in parameters}
-    return {name: value for name, value in _variables(job.flags).items() if name not in defines}
+    flags = _variables(tuple(map(verbatim.shown, job.flags)))
+    return {name: value for name, value in flags.items() if name not in defines}
 
 
 def _headers(job: Job, renames: Mapping[bytes, bytes]) -> dict[str, tuple[bytes, bytes]]:
@@ -69,7 +77,7 @@ def _headers(job: Job, renames: Mapping[bytes, bytes]) -> dict[str, tuple[bytes,
         result |= {os.fsdecode(name): (name, text) for name, text in observed.given.items()}
         for path, file in observed.answers.items():
             inside = (path.removeprefix(f + b"/") for f in observed.folders if path.startswith(f))
-            if file and not file.folder:
+            if file and not file.folder and path != observed.name:
                 result[os.fsdecode(path)] = next(inside, path), file.content
     for path, content in job.files:
         from_cwd = os.path.relpath(b"/" + path, b"/" + job.cwd)

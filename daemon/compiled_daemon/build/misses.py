@@ -17,6 +17,7 @@ from compiled_daemon.model.recipe import Recipe
 from compiled_daemon.store.database.recipes import Recipes
 
 _CANDIDATES = 24
+_MOST_DIFFERENCES = 8
 _GONE = {
     "evicted": "it was built before, and evicted; a higher `max_size` would keep it",
     "removed": "it was built before, and removed by `clear`",
@@ -69,6 +70,8 @@ class MissLog:
             ]
             first = ["nothing like it was built before"], ""
             differences, nearest = min(compared, key=lambda each: len(each[0]), default=first)
+        if (more := len(differences) - _MOST_DIFFERENCES) > 1:
+            differences[_MOST_DIFFERENCES:] = [f"there are {more} more differences"]
         return Miss(
             time=recipe.missed,
             program=f"{details.title} {details.precision}".strip() or recipe.digest[:12],

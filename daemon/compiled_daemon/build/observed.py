@@ -14,7 +14,8 @@ from compiled.compilers.scan import clock_macro
 from compiled.errors import UnservableError
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.headers.lookups import Lookups
-from compiled_daemon.headers.manifests import can_be_searched, holds_text, manifest_of
+from compiled_daemon.headers.manifests import manifest_of
+from compiled_daemon.headers.path_uses import can_be_searched, holds_text
 from compiled_daemon.model.entry import Entry
 from compiled_daemon.model.keys import binary_digest
 from compiled_daemon.model.manifest import Manifest, findings_of
@@ -83,9 +84,10 @@ class ObservedBuilds:
         if not (decoded := self._decode(order, entry)):
             return None
         manifest = decoded.manifest
-        if (bases := manifest.bases_in(observed.folders)) is None:
+        bases = manifest.bases_in(observed.folders)
+        if bases is None or not manifest.ties.allow(observed.name):
             return None
-        paths = [place.path(bases) for place in manifest.lookups]
+        paths = [place.path(bases, observed.name) for place in manifest.lookups]
         files = await order.answers.read(paths)
         if findings_of(paths, files, observed.debug) != manifest.findings:
             return None
@@ -93,11 +95,13 @@ class ObservedBuilds:
         self._likely.setdefault((order.label.uid, observed.folders), tuple(paths))
         recorded = msgspec.structs.replace(observed, answers=dict(zip(paths, files, strict=True)))
         moves = zip(manifest.bases, bases, strict=True)
+        renames = {manifest.name: observed.name} if manifest.name != observed.name else {}
+        renames |= {was + b"/": now + b"/" for was, now in moves if was != now}
         return order._replace(
             digest=digest,
             job_digest=decoded.job_digest,
             job=msgspec.structs.replace(order.job, observed=recorded),
-            naming=order.naming._replace(renames={a + b"/": b + b"/" for a, b in moves if a != b}),
+            naming=order.naming._replace(renames=renames),
             answers=None,
             released=None,
         )
@@ -132,7 +136,7 @@ class ObservedBuilds:
         assert order.answers and observed
         looked = {path: order.answers.known[path] for path in answer.looked}
         self._likely[order.label.uid, observed.folders] = answer.looked
-        manifest = await asyncio.to_thread(manifest_of, order.job, looked, entry.binary)
+        manifest = await asyncio.to_thread(manifest_of, order.job, looked, entry)
         digest = binary_digest(order.target.compiler, manifest.job_digest(order.job_digest))
         # Bases are not in the key, so an earlier entry of this digest may have had others.
         self._decoded.pop(digest, None)

@@ -15,6 +15,7 @@ from compiled.config.routines import Part
 from compiled.errors import RequestError, UnservableError, unknown
 from compiled.protocol import messages as m
 from compiled.protocol.records import Routine
+from compiled_daemon.build import verbatim
 from compiled_daemon.build.observed import ObservedBuilds
 from compiled_daemon.build.routine_book import RoutineBook
 from compiled_daemon.devices.inventory import Inventory
@@ -68,6 +69,8 @@ class Planner:
             raise RequestError("a build needs a source or the name of a routine")
         if (request.best and not request.shapes) or (request.shapes and not request.routine):
             raise RequestError("`best` needs `shapes`, and `shapes` needs the name of a routine")
+        if request.verbatim:
+            return await verbatim.plan(self._inventory, self._copies, caller, request)
         known = self._routines.find(request.routine, caller) if request.source is None else None
         backend = compilers.get(known.backend if known else request.backend)
         target = await self.target_of(caller, request, backend)

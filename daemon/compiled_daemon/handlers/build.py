@@ -87,6 +87,7 @@ class BuildHandlers:
             driver_files=tuple(entry.files) if cache else (),
             launch_folder=entry.meta.launch_folder if cache else "",
             link_options=entry.meta.link_options,
+            outputs=entry.meta.outputs,
         )
 
     def _check_refusals(self, caller: Caller, order: Order) -> None:

@@ -6,12 +6,23 @@ import os
 from collections.abc import Mapping, Sequence
 
 from compiled import compilers
+from compiled.compilers import verbatim
 from compiled.compilers.job import Job
 from compiled.protocol.records import File
-from compiled_daemon.headers.path_uses import Use, climbs_out, may_spell, own_path_use
+from compiled_daemon.headers.path_uses import (
+    Use,
+    can_be_searched,
+    climbs_out,
+    holds_text,
+    may_spell,
+    own_path_use,
+)
+from compiled_daemon.headers.program_names import name_ties, places_by_name
+from compiled_daemon.model.entry import Entry
 from compiled_daemon.model.manifest import (
     AS_SPELLED,
     Manifest,
+    NameTies,
     Place,
     findings_of,
     is_within,
@@ -20,12 +31,25 @@ from compiled_daemon.model.manifest import (
 )
 
 
-def manifest_of(job: Job, looked: Mapping[bytes, File | None], binary: bytes) -> Manifest:
+def manifest_of(job: Job, looked: Mapping[bytes, File | None], entry: Entry) -> Manifest:
     assert job.observed
-    folders = job.observed.folders
-    bases = [] if job.observed.debug else _bases(job, looked, binary)
-    paths = sorted(path for path in looked if not _only_leads_to(bases, path, looked[path]))
-    places = sorted({_place(path, bases): path for path in paths}.items())
+    folders, name = job.observed.folders, job.observed.name
+    headers = {path: file.content for path, file in looked.items() if file and not file.folder}
+    texts = [*_own_texts(job), *headers.values()]
+    searchable = can_be_searched(entry.binary) and verbatim.can_search(entry.meta.outputs)
+    use = own_path_use(texts, compilers.get(job.backend))
+    all_tied = job.observed.debug or use is Use.COMPUTED or (use is Use.SHOWN and not searchable)
+
+    ties, beside = NameTies(), {}
+    if job.verbatim:
+        is_free = searchable and not all_tied
+        ties = name_ties(job, texts, looked, entry) if is_free else NameTies(*os.path.split(name))
+        beside = places_by_name(job, texts, ties, looked)
+    others = {path: file for path, file in looked.items() if path not in beside}
+    bases = [] if all_tied else _bases(job, others, texts, entry.binary)
+    paths = sorted(path for path in others if not _only_leads_to(bases, path, looked[path]))
+    placed = {_place(path, bases): path for path in paths}
+    places = sorted((placed | {place: path for path, place in beside.items() if place}).items())
     movable = (_place(plain_form(each), bases) for each in folders)
     return Manifest(
         folders=tuple(
@@ -34,29 +58,36 @@ def manifest_of(job: Job, looked: Mapping[bytes, File | None], binary: bytes) ->
         ),
         lookups=tuple(place for place, _ in places),
         findings=findings_of(
-            [place.path(bases) for place, _ in places],
+            [place.path(bases, name) for place, _ in places],
             [looked[path] for _, path in places],
             job.observed.debug,
         ),
         bases=tuple(bases),
+        ties=ties,
+        name=name,
     )
 
 
-def _bases(job: Job, looked: Mapping[bytes, File | None], binary: bytes) -> list[bytes]:
-    """Returns the folders that can move without any effect on the output."""
+def _own_texts(job: Job) -> list[bytes]:
+    """Returns the texts that came with the request."""
     assert job.observed
-    backend, folders = compilers.get(job.backend), job.observed.folders
-    headers = {path: file.content for path, file in looked.items() if file and not file.folder}
     # As macros, so that -DNAME=__FILE__ counts where NAME is used.
     flags = (
         b"#define " + each[2:].replace(b"=", b" ", 1) if each.startswith(b"-D") else each
         for each in job.flags
     )
-    own = job.source, b"\n".join(flags), *job.observed.given.values(), *dict(job.embedded).values()
-    texts = [*own, *headers.values()]
-    use = own_path_use(texts, backend.path_macros)
-    if use is Use.COMPUTED or (use is Use.SHOWN and not can_be_searched(binary)):
-        return []
+    given = *job.observed.given.values(), *(text for _, text in job.embedded)
+    return [job.source, b"\n".join(flags), *given]
+
+
+def _bases(
+    job: Job, looked: Mapping[bytes, File | None], texts: Sequence[bytes], binary: bytes
+) -> list[bytes]:
+    """Returns the folders that can move without any effect on the output."""
+    assert job.observed
+    backend, folders = compilers.get(job.backend), job.observed.folders
+    headers = {path: file.content for path, file in looked.items() if file and not file.folder}
+    own = _own_texts(job)
     bases = outermost(map(plain_form, folders))
     # A compiler spells a path as the folder is spelled, and such a lookup must be recognised.
     odd = [
@@ -95,13 +126,3 @@ def _place(path: bytes, bases: Sequence[bytes]) -> Place:
 def _only_leads_to(bases: Sequence[bytes], path: bytes, file: File | None) -> bool:
     """NVRTC looks at the folders above an include folder, which are others after a move."""
     return bool(file and file.folder and any(each.startswith(path + b"/") for each in bases))
-
-
-def can_be_searched(binary: bytes) -> bool:
-    """Machine code and PTX hold their strings as bytes. Bitcode packs them."""
-    return binary.startswith((b"\x7fELF", b"//")) and b"BC\xc0\xde" not in binary
-
-
-def holds_text(binary: bytes, text: bytes) -> bool:
-    as_in_ptx = b", ".join(b"%d" % each for each in text)
-    return text in binary or as_in_ptx in binary

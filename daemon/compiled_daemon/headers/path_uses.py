@@ -11,14 +11,25 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from compiled.compilers.interface import Backend
 from compiled.compilers.scan import code_of
 
 _DIRECTIVE = re.compile(rb"[ \t]*#[ \t]*(\w+)[ \t]*(\w*)")
 _NOT_CODE = (b"if", b"ifdef", b"ifndef", b"elif", b"undef", b"error", b"warning")
 _LITERAL = re.compile(rb'"(?:[^"\\\n]|\\.)*"')
-_OWN_PATH = (b"__FILE__", b"__builtin_FILE", b"__builtin_source_location")
+_OWN_PATH = (
+    b"__FILE__",
+    b"__builtin_FILE",
+    b"__builtin_source_location",
+    b"__BASE_FILE__",
+    b"__FILE_NAME__",
+    b"__builtin_FILE_NAME",
+)
 # These only show a string, so it is either in the output whole or has no effect.
-_SHOWING = re.compile(rb"\b(?:__assert_?fail|__assert_rtn|_wassert|v?f?printf|message)\s*$")
+_SHOWING = re.compile(
+    rb"((?<![\w.>])(?<!\w::)(?:__assert_?fail|__assert_rtn|_wassert|v?f?printf)"
+    rb"|(?i:pragma)[\s(]+message)\s*$"
+)
 _CLIMBING_INCLUDE = re.compile(rb'#\s*include\s*"([^"\n]*\.\./[^"\n]*)"')
 
 
@@ -31,24 +42,23 @@ class Use(enum.IntEnum):
 _code_of = functools.lru_cache(maxsize=256)(code_of)
 
 
-def own_path_use(texts: Sequence[bytes], macros: Sequence[bytes]) -> Use:
-    """`macros` are the compiler's own that show __FILE__, such as `assert`."""
-    result, seen = Use.NONE, set(_OWN_PATH)
-    pending = list(_OWN_PATH)
+def own_path_use(texts: Sequence[bytes], backend: Backend) -> Use:
+    pending = [*_OWN_PATH, *([b"__PRETTY_FUNCTION__"] if backend.types_hold_paths else ())]
+    result, seen = Use.NONE, set(pending)
     # A macro that holds such a name counts as one too, wherever it is used.
     while pending:
         for code, start, end in _occurrences(texts, pending.pop()):
             line = _DIRECTIVE.match(code, code.rfind(b"\n", 0, start) + 1)
             if line and (line[1] in _NOT_CODE or line.end() == end):
                 continue
-            if _is_shown(code, start, end):
+            if (callee := _showing(code, start, end)) and not _is_redefined(texts, callee):
                 result = Use.SHOWN
             elif not line or line[1] != b"define":
                 return Use.COMPUTED
             elif line[2] not in seen:
                 seen.add(line[2])
                 pending.append(line[2])
-    shows = any(word in text for text in texts for word in (*macros, b"__PRETTY_FUNCTION__"))
+    shows = any(next(_occurrences(texts, word), None) for word in backend.path_macros)
     return Use.SHOWN if shows else result
 
 
@@ -58,8 +68,17 @@ def _occurrences(texts: Sequence[bytes], name: bytes) -> Iterator[tuple[bytes, i
         yield from ((code, *match.span()) for match in word.finditer(code))
 
 
-def _is_shown(code: bytes, start: int, end: int) -> bool:
-    """Whether this is a whole argument, literals beside it aside, of a function that shows it."""
+def _is_redefined(texts: Sequence[bytes], function: bytes) -> bool:
+    return any(_defines(text, function) for text in texts if function in text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _defines(text: bytes, macro: bytes) -> bool:
+    return bool(re.search(rb"define[ \t]+%s\b" % re.escape(macro), text))
+
+
+def _showing(code: bytes, start: int, end: int) -> bytes:
+    """Returns the function that shows this, if it is a whole argument, literals beside it aside."""
     before = _LITERAL.sub(b" ", code[code.rfind(b"\n", 0, max(0, start - 400)) + 1 : start])
     after = _LITERAL.sub(b" ", code[end : end + 400]).lstrip()
     depth = 0
@@ -68,8 +87,8 @@ def _is_shown(code: bytes, start: int, end: int) -> bool:
         if depth < 0:
             callee = _SHOWING.search(before, max(0, place - 40), place)
             is_whole = before.rstrip().endswith((b"(", b",")) and after.startswith((b",", b")"))
-            return bool(callee and (is_whole or callee[0].startswith(b"message")))
-    return False
+            return callee[1] if callee and (is_whole or callee[1].endswith(b"message")) else b""
+    return b""
 
 
 def may_spell(texts: Sequence[bytes], folder: bytes) -> bool:
@@ -105,3 +124,13 @@ def climbs_out(text: bytes, place: bytes, found: set[bytes]) -> bool:
     )
     stays = found.issuperset(map(os.path.normpath, beside))
     return not stays or b"../" in _CLIMBING_INCLUDE.sub(b"", code)
+
+
+def can_be_searched(binary: bytes) -> bool:
+    """Machine code and PTX hold their strings as bytes. Bitcode packs them."""
+    return binary.startswith((b"\x7fELF", b"//")) and b"BC\xc0\xde" not in binary
+
+
+def holds_text(binary: bytes, text: bytes) -> bool:
+    as_in_ptx = b", ".join(b"%d" % each for each in text)
+    return text in binary or as_in_ptx in binary

@@ -35,6 +35,7 @@ class Meta(Record, frozen=True):
     launch_folder: str = ""
     native: bool | None = None  # whether the cubin in `files` passed its check, once it had one
     link_options: bytes = b""
+    outputs: dict[str, int] = {}  # of a verbatim build: the parts of the binary, with their sizes
     manifest: bytes = b""  # as msgpack, if the headers were observed
     listed_under: str = ""  # the digest of the same order without its headers
 

@@ -44,7 +44,7 @@ def job_digest(job: Job) -> str:
     if not (observed := job.observed):
         return digest_of(job)
     folders = (b"",) * len(observed.folders)
-    bare = msgspec.structs.replace(observed, folders=folders, answers={})
+    bare = msgspec.structs.replace(observed, folders=folders, answers={}, name=b"")
     return digest_of(msgspec.structs.replace(job, observed=bare))
 
 

@@ -15,15 +15,31 @@ import msgspec
 from compiled.protocol.records import File
 from compiled_daemon.model.keys import digest_of
 
-AS_SPELLED = -1  # in place of a base's number
+# In place of a base's number: no base, the folder of the program's name, and that name.
+AS_SPELLED, BESIDE_SOURCE, THE_SOURCE = -1, -2, -3
 
 
 class Place(NamedTuple):
     base: int
     rest: bytes  # what follows the base, with its slash
 
-    def path(self, bases: Sequence[bytes]) -> bytes:
-        return self.rest if self.base == AS_SPELLED else bases[self.base] + self.rest
+    def path(self, bases: Sequence[bytes], name: bytes = b"") -> bytes:
+        if self.base >= 0:
+            return bases[self.base] + self.rest
+        if self.base == AS_SPELLED:
+            return self.rest
+        return name if self.base == THE_SOURCE else os.path.dirname(name) + self.rest
+
+
+class NameTies(NamedTuple):
+    """Those parts of a program's name that can have had an effect on its build."""
+
+    folder: bytes | None = None
+    file: bytes | None = None
+
+    def allow(self, name: bytes) -> bool:
+        folder, file = os.path.split(name)
+        return self.folder in (None, folder) and self.file in (None, file)
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -33,10 +49,12 @@ class Manifest(msgspec.Struct, frozen=True):
     lookups: tuple[Place, ...]
     findings: str  # their digest
     bases: tuple[bytes, ...]  # as the first caller spelled them; they are not in the key
+    ties: NameTies = NameTies()
+    name: bytes = b""  # of the first caller's program; it is not in the key
 
     def job_digest(self, question: str) -> str:
         """`question` is the digest of the job without its headers."""
-        return digest_of(question, self.folders, self.lookups, self.findings)
+        return digest_of(question, self.folders, self.lookups, self.findings, self.ties)
 
     def bases_in(self, folders: Sequence[bytes]) -> list[bytes] | None:
         """Returns the bases under which these include folders lie as the manifest's do, if any."""

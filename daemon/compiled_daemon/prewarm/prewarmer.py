@@ -98,10 +98,11 @@ class Prewarmer:
                 routines = configs.catalogue()
         for routine in request.routines or ():
             self._routines.add(caller, routine)
-        routines = _for_architectures(routines, request.architectures)
+        if routines or not request.recorded:
+            routines = _for_architectures(routines, request.architectures)
         items = await self._routine_items.items(caller, reader, routines, environment)
         if with_clblast:
             items += await self._clblast_items.items(caller, environment)
         if request.recorded:
-            items += await self._recorded.items(caller, environment)
+            items += await self._recorded.items(caller, environment, request.architectures)
         return items

@@ -8,16 +8,19 @@ import functools
 from collections.abc import Sequence
 
 from compiled import compilers
+from compiled.compilers import verbatim
 from compiled.compilers.interface import Environment
+from compiled.compilers.rtc import RuntimeCompiler
 from compiled.errors import CompiledError, RequestError, UnservableError
-from compiled.protocol.records import Device, Outcome
+from compiled.protocol.records import Device, LoadedFile, Outcome
 from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.devices.inventory import Inventory
+from compiled_daemon.devices.same_compiler import is_installed_by_owner
 from compiled_daemon.devices.view import View
 from compiled_daemon.headers.copies import Copies
-from compiled_daemon.model.caller import DAEMON, Caller
+from compiled_daemon.model.caller import DAEMON, Caller, is_trusted
 from compiled_daemon.model.entry import Label
 from compiled_daemon.model.keys import binary_digest
 from compiled_daemon.model.order import Naming, Order
@@ -36,6 +39,21 @@ def _devices_for_recipe(devices: Sequence[Device], details: RecipeDetails) -> Se
     platform, or else all."""
     related = [each for each in devices if each.platform == details.platform]
     return [each for each in related if each.name == details.device] or related or devices
+
+
+def _in_form_of(recorded: str, wanted: str) -> str:
+    """An application that asked for PTX on one GPU will ask for PTX on another."""
+    return recorded.partition("_")[0] + wanted[2:] if wanted.startswith("sm_") else wanted
+
+
+def _applications_library(backend: RuntimeCompiler, recipe: Recipe) -> LoadedFile | None:
+    """The application may live in another environment than whoever asks for the prewarm."""
+    prefix = backend.libraries_variable + b"="
+    for item in recipe.details.environment:
+        file = LoadedFile.at(item.removeprefix(prefix)) if item.startswith(prefix) else None
+        if file and file.size >= 0 and backend.is_own_library(file.path):
+            return file if is_trusted(recipe.uid) or is_installed_by_owner(file.path) else None
+    return None
 
 
 class RecordedBuilds:
@@ -59,13 +77,20 @@ class RecordedBuilds:
         self._background = background
         self._copies = copies
 
-    async def items(self, caller: Caller, environment: Environment) -> list[PrewarmItem]:
+    async def items(
+        self, caller: Caller, environment: Environment, architectures: Sequence[str] = ()
+    ) -> list[PrewarmItem]:
+        """With `architectures`, CUDA and HIP recipes are built for those that are theirs."""
+        every = list(map(compilers.get, compilers.names()))
+        for name in architectures:
+            if name != "native" and not any(each.names_architecture(name) for each in every):
+                raise RequestError(f"{name!r} is no architecture, such as sm_90 or gfx90a")
         items: list[PrewarmItem] = []
         seen: set[tuple[int, str]] = set()
         for recipe in await self._recipes.most_used(None if caller.trusted else caller.uid):
             outcome = Outcome(recipe.details.title, recipe.details.precision, "", "", "skipped")
             try:
-                targets = await self._targets(caller, recipe.details, environment)
+                targets = await self._targets(caller, recipe, environment, architectures)
                 if not targets:
                     raise UnservableError(f"no {recipe.details.backend} device is present")
             except CompiledError as error:
@@ -79,16 +104,27 @@ class RecordedBuilds:
         return items
 
     async def _targets(
-        self, caller: Caller, details: RecipeDetails, environment: Environment
+        self,
+        caller: Caller,
+        recipe: Recipe,
+        environment: Environment,
+        architectures: Sequence[str] = (),
     ) -> list[Target]:
         """Today's drivers, steered as the recipe's were."""
-        backend = compilers.get(details.backend)
+        details, backend = recipe.details, compilers.get(recipe.details.backend)
+        names = [each for each in architectures if backend.names_architecture(each)]
+        if "native" in architectures and backend.by_architecture:
+            local = await self._inventory.view(backend, environment, caller)
+            names += (each.architecture for each in local.devices)
+        if isinstance(backend, RuntimeCompiler) and backend.verbatim_item in details.environment:
+            environment = backend.for_verbatim(environment, _applications_library(backend, recipe))
         view = await self._inventory.view(backend, environment, caller)
+        devices = _devices_for_recipe(view.devices, details)
+        if backend.by_architecture:
+            names = [_in_form_of(details.architecture, each) for each in names]
+            devices = [view.pick(arch=each) for each in names or [details.architecture]]
         targets = {}
-        arch = details.architecture if backend.by_architecture else None
-        for device in (
-            [view.pick(arch=arch)] if arch else _devices_for_recipe(view.devices, details)
-        ):
+        for device in devices:
             if target := await self._inventory.steered(view, device, details.steering, caller):
                 targets[device.kind] = target
         return list(targets.values())
@@ -104,6 +140,10 @@ class RecordedBuilds:
         job, details = await self._recipes.job(recipe.content), recipe.details
         if job is None:
             raise UnservableError("its recipe was evicted")
+        if job.verbatim and not any(verbatim.ARCHITECTURE in each for each in job.flags):
+            # It names no architecture, so it is the same program for all of them.
+            view = await self._inventory.view(target.backend, target.profile.environment, DAEMON)
+            target = view.target(view.pick(arch=details.architecture))
         label = Label(recipe.uid, details.routine, details.precision)
         # Another compiler may look for more headers. Only the recipe's own user can be asked.
         reader = self._copies.reader(caller) if caller.pid and caller.uid == recipe.uid else None
@@ -152,7 +192,7 @@ class RecordedBuilds:
             is_replaced = details.environment == environment or (own and not names_its_own)
             if details.platform in platforms and is_replaced:
                 with contextlib.suppress(RequestError):  # the new compiler dropped its architecture
-                    stale.append((recipe, await self._targets(DAEMON, details, environment)))
+                    stale.append((recipe, await self._targets(DAEMON, recipe, environment)))
         if not stale:
             return
         log.info("the driver changed; building %d recorded programs again", len(stale))

@@ -34,7 +34,7 @@ _OTHERS_AT_ONCE = 8  # requests other than builds, whose replies can be large
 @functools.cache
 def _welcome() -> m.Welcome:
     variables = {name: compilers.get(name).variables for name in compilers.names()}
-    return m.Welcome(m.PROTOCOL_VERSION, __version__, os.getpid(), variables, ("step",))
+    return m.Welcome(m.PROTOCOL_VERSION, __version__, os.getpid(), variables, ("step", "verbatim"))
 
 
 def _over(what: str, key: str) -> UnavailableError:

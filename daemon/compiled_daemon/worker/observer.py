@@ -130,6 +130,9 @@ class Observer:
             searching = msgspec.structs.replace(job, folders=(*first, *names))
             product = build(searching, observing=lambda: _answering(answer))
         except CompileError as error:
+            if "Permission denied" in error.log:  # A header is named as libraries are.
+                cause = "the source needs a file that a worker must not read"
+                raise UnservableError(cause, reason="system-header") from None
             raise error.with_log(self._tidy(error.log.encode())) from None
         return msgspec.structs.replace(product, log=self._tidy(product.log)), tuple(view.looked)
 

@@ -10,6 +10,7 @@ import pytest
 
 import compiled
 from compiled.protocol import files
+from compiled_daemon.worker.confine import landlock_version
 from tests import servers, trees
 from tests.daemon.worker.test_workers import frozen_workers
 from tests.daemons import Wire
@@ -19,6 +20,7 @@ from tests.support import (
     oclgrind,
     other_pocl,
     require_compiler,
+    require_of_kernel,
     result_of_binary,
     wait_until,
     write,
@@ -88,6 +90,12 @@ def test_hip_source_on_a_system_header(daemon):
         ("#warning here\n#define V 1", True),
         ("__device__ int f(int x) { assert(x); return x; }\n#define V f(*out)", False),
         ('__device__ int f() { return printf("%s", __FILE__); }\n#define V f()', False),
+        (
+            "namespace own { constexpr __device__ int message(const char *s) { return s[30]; } }\n"
+            "constexpr int V = own::message(__FILE__);",
+            False,
+        ),
+        ("#define printf(x) sizeof(x)\nconst int V = printf(__FILE__);", False),
         ("#define SIZE(x) sizeof(x)\n#define F __FILE__\nconst int V = SIZE(F);", False),
         (
             "constexpr __device__ int n(const char *s) { return *s ? n(s + 1) + 1 : 0; }\n"
@@ -105,6 +113,21 @@ def test_path_is_in_the_key_only_if_it_can_reach_the_output(daemon, tmp_path, te
     assert made.origin == ("memory" if moves else "compiled")
     if not moves:
         assert "lie in other folders" in daemon.last_cause()
+
+
+def test_type_that_clang_calls_by_its_file_ties_the_path(daemon, tmp_path):
+    require_compiler("hip")
+    text = "template <class T> constexpr int id(T) { return sizeof(__PRETTY_FUNCTION__); }\n"
+    write("b/v.h", text + "inline __device__ int f() { return id([] {}); }\n#define V f()")
+    folders = tmp_path / "b", shutil.copytree("b", tmp_path / "further-away")
+    made = [daemon.client.compile(CUDA, [f"-I{f}"], "hip", arch="gfx90a") for f in folders]
+    assert made[1].origin == "compiled" and made[0].binary != made[1].binary
+
+
+def test_header_that_is_named_like_a_library_is_left_to_the_caller(daemon, tmp_path):
+    require_of_kernel(landlock_version(), "this kernel has no Landlock")
+    with pytest.raises(compiled.UnservableError, match="must not read"):
+        cuda(daemon, source=f'#include "{write(tmp_path / "table.a", "")}"\n{CUDA}')
 
 
 def test_line_information_names_the_callers_folder(daemon):

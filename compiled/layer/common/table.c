@@ -1,10 +1,13 @@
 #include "table.h"
 
 #include <pthread.h>
+#include <stddef.h>
+#include <stdint.h>
 
 enum { BUCKETS = 4093 };
 
 static Node *buckets[BUCKETS];
+static int was_used; /* A process that never built leaves the buckets' pages untouched. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 void table_lock(void) { pthread_mutex_lock(&lock); }
@@ -32,6 +35,7 @@ void table_add(Node *node) {
   Node **place = place_of(node->handle);
   node->next = *place ? (*place)->next : NULL;
   *place = node;
+  __atomic_store_n(&was_used, 1, __ATOMIC_RELAXED);
 }
 
 void table_remove(Node *node) {
@@ -39,10 +43,10 @@ void table_remove(Node *node) {
   if (*place == node) *place = node->next;
 }
 
-void table_visit(void (*visit)(Program *)) {
-  if (pthread_mutex_trylock(&lock)) return;
+void table_visit(NodeKind kind, void (*visit)(Node *)) {
+  if (!__atomic_load_n(&was_used, __ATOMIC_RELAXED) || pthread_mutex_trylock(&lock)) return;
   for (size_t i = 0; i < BUCKETS; i++)
     for (Node *node = buckets[i]; node; node = node->next)
-      if (node->is_program) visit((Program *)node);
+      if (node->kind == kind) visit(node);
   table_unlock();
 }

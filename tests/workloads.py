@@ -1,0 +1,68 @@
+"""workloads NAME: unmodified programs for a GPU, which tests and benchmarks run.
+
+Each makes its context, prints a line, and waits for its input to end. It then prints the seconds
+and the CPU time that its work took, and a sum of each result.
+"""
+
+import sys
+import time
+
+
+def cupy():
+    """Calls on arrays, images and signals, in two precisions."""
+    import cupy as cp
+    import numpy as np
+    from cupyx.scipy import ndimage, signal, special
+
+    values = np.random.default_rng(1).random((96, 96))
+    cp.cuda.Device().synchronize()
+    calls = [
+        lambda x: cp.sin(x) * cp.exp(-x) + cp.sqrt(x),
+        lambda x: cp.where(x > 0.5, x, -x).clip(-0.3, 0.8),
+        lambda x: x.sum(axis=0) + x.mean(axis=1),
+        lambda x: x.std(axis=0) + x.var(),
+        lambda x: x.argmax(axis=1) + x.min(),
+        lambda x: cp.cumsum(x, axis=1),
+        lambda x: cp.histogram(x, bins=16)[0],
+        lambda x: cp.percentile(x, 30),
+        lambda x: cp.interp(x[0], cp.sort(x[1]), x[2]),
+        lambda x: cp.pad(cp.roll(x, 3), 2, mode="edge"),
+        lambda x: x[x > 0.5],
+        lambda x: cp.tril(x) + cp.diag(x[0]),
+        lambda x: special.erf(x) + special.gammaln(x + 1),
+        lambda x: ndimage.gaussian_filter(x, 1.5),
+        lambda x: ndimage.median_filter(x, 3),
+        lambda x: ndimage.sobel(x),
+        lambda x: ndimage.zoom(x, 1.5, order=1),
+        lambda x: ndimage.label(x > 0.6)[0] > 0,
+        lambda x: ndimage.binary_erosion(x > 0.2),
+        lambda x: signal.convolve2d(x, x[:3, :3], mode="same"),
+        lambda x: signal.lfilter(x[0, :3], x[1, :1], x),
+    ]
+    return lambda: [
+        float(call(cp.asarray(values.astype(kind))).get().sum())
+        for kind in (np.float32, np.float64)
+        for call in calls
+    ]
+
+
+def torch_special():
+    """Special functions, which PyTorch compiles with NVRTC, in two precisions."""
+    import torch
+
+    values = torch.linspace(0.1, 0.9, 4096).cuda()
+    names = "i0e i1 i1e erfcx ndtri log_ndtr entr sinc digamma bessel_j0 bessel_y1 airy_ai"
+    return lambda: [
+        float(getattr(torch.special, name)(values.to(kind)).cpu().sum())
+        for kind in (torch.float32, torch.float64)
+        for name in names.split()
+    ]
+
+
+if __name__ == "__main__":
+    work = globals()[sys.argv[1]]()
+    print("ready", flush=True)
+    sys.stdin.read()
+    started, cpu = time.perf_counter(), time.process_time()
+    results = work()
+    print(time.perf_counter() - started, time.process_time() - cpu, *results)
