@@ -13,7 +13,7 @@ HERD = 8
 def _command(package, name):
     if not (os.path.exists("/dev/nvidiactl") and importlib.util.find_spec(package)):
         raise UnavailableError(f"it needs an NVIDIA GPU, and {package}")
-    return sys.executable, ROOT / "tests/workloads.py", name
+    return sys.executable, ROOT / "tests/programs/workloads.py", name
 
 
 def _application(lab, title, command):
@@ -37,6 +37,7 @@ def _application(lab, title, command):
         before = cpu_seconds(daemon)
         herd, herd_cpu = lab.together(HERD, command, lab.layer(daemon) | lab.home())
         herd_cpu += cpu_seconds(daemon) - before
+        workers_cpu = cpu_seconds(daemon, workers_alone=True)
         daemon.stop()
         direct_herd, _ = lab.together(HERD, command, os.environ | lab.home())
         return {
@@ -44,7 +45,8 @@ def _application(lab, title, command):
             ("one cold process", "direct"): (first, cold),
             ("its own cache warm", "direct"): (warm_served, warm),
             (f"{HERD} cold processes", "direct"): (herd, direct_herd),
-            (f"{HERD} cold processes, CPU time", "one process"): (herd_cpu, cold_cpu),
+            (f"{HERD} cold processes, compilers' CPU", "one process"): (workers_cpu, cold_cpu),
+            (f"{HERD} cold processes, all CPU time", "one process"): (herd_cpu, cold_cpu),
             ("prewarm --recorded", "its builds in turn"): (prewarm, in_turn),
         }
 

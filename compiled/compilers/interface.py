@@ -100,6 +100,11 @@ class Backend(ABC):
         """Returns `environment`, changed so that a worker loads these files as its compiler."""
         return (*environment, self.libraries_variable + b"=" + b":".join(files))
 
+    def named_libraries(self, environment: Environment) -> list[bytes]:
+        """Returns the files that `loading` has named."""
+        values = dict(item.partition(b"=")[::2] for item in environment)
+        return list(filter(None, values.get(self.libraries_variable, b"").split(b":")))
+
     @property
     def libraries_variable(self) -> bytes:
         """The variable in which the daemon tells a worker which files to load."""

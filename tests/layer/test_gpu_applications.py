@@ -12,7 +12,7 @@ from tests.support import ROOT, require_of_kernel
 def results(daemon, run, name, home):
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR"), home)
     home.mkdir()
-    said = run(sys.executable, ROOT / "tests/workloads.py", name, stdin="", **homes).stdout
+    said = run(sys.executable, ROOT / "tests/programs/workloads.py", name, stdin="", **homes).stdout
     return said.split()[3:]
 
 

@@ -19,7 +19,7 @@ PLAIN = 'extern "C" __global__ void k(int *out) { *out = 7; }'
 TEMPLATE = (
     "#include <disk.h>\n#warning look\ntemplate <class T> __global__ void k(T *p) { *p = N; }"
 )
-CALLERS = sys.executable, "-I", ROOT / "tests/layer/rtc_callers.py"
+CALLERS = sys.executable, "-I", ROOT / "tests/programs/rtc_callers.py"
 
 
 def nvrtc(version="newest"):

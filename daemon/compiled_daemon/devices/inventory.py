@@ -43,6 +43,12 @@ def _identified(device: Device, number: int) -> Device:
     return with_kind(msgspec.structs.replace(device, driver=driver), str(number))
 
 
+def _hash_named(backend: Backend, environment: Environment) -> None:
+    with contextlib.suppress(UnservableError):
+        for path in backend.named_libraries(environment):
+            content_of(os.path.realpath(path))
+
+
 def _loadable(backend: Backend, file: LoadedFile, caller: Caller) -> bytes:
     """Returns the path by which a worker may load a caller's compiler, or nothing."""
     if not is_visible(file):
@@ -251,9 +257,12 @@ class Inventory:
         stamps = await asyncio.to_thread(
             lambda: {path: stamp_of(path) for path in backend.watched(profile.environment)}
         )
+        # A compiler is large, so the files that are known are hashed while the worker starts.
+        hashing = asyncio.create_task(asyncio.to_thread(_hash_named, backend, profile.environment))
         try:
             async with self._probing:
                 answer = await self._pool.call(profile, Probe())
+            await hashing
         except CompileError as error:
             cause = f"{error.message}: {last_line(error.log)}".removesuffix(": ")
             text = f"looking for {backend.name} devices failed: {cause}"

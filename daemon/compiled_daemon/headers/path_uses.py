@@ -9,10 +9,12 @@ import enum
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from compiled.compilers.interface import Backend
 from compiled.compilers.scan import code_of
+from compiled_daemon.headers.text_facts import remembered
 
 _DIRECTIVE = re.compile(rb"[ \t]*#[ \t]*(\w+)[ \t]*(\w*)")
 _NOT_CODE = (b"if", b"ifdef", b"ifndef", b"elif", b"undef", b"error", b"warning")
@@ -39,40 +41,54 @@ class Use(enum.IntEnum):
     COMPUTED = 2  # The output can depend on a path that it does not hold, as with its length.
 
 
-_code_of = functools.lru_cache(maxsize=256)(code_of)
+_code_of = functools.lru_cache(maxsize=64)(code_of)
+
+
+class _Mentions(NamedTuple):
+    """How one text uses a name that stands for a path."""
+
+    shown_by: frozenset[bytes]  # functions
+    held_by: frozenset[bytes]  # macros
+    computed: bool
 
 
 def own_path_use(texts: Sequence[bytes], backend: Backend) -> Use:
     pending = [*_OWN_PATH, *([b"__PRETTY_FUNCTION__"] if backend.types_hold_paths else ())]
-    result, seen = Use.NONE, set(pending)
+    seen, functions = set(pending), set[bytes]()
     # A macro that holds such a name counts as one too, wherever it is used.
     while pending:
-        for code, start, end in _occurrences(texts, pending.pop()):
-            line = _DIRECTIVE.match(code, code.rfind(b"\n", 0, start) + 1)
-            if line and (line[1] in _NOT_CODE or line.end() == end):
-                continue
-            if (callee := _showing(code, start, end)) and not _is_redefined(texts, callee):
-                result = Use.SHOWN
-            elif not line or line[1] != b"define":
+        name = pending.pop()
+        for found in filter(None, (_mentions(text, name) for text in texts)):
+            if found.computed:
                 return Use.COMPUTED
-            elif line[2] not in seen:
-                seen.add(line[2])
-                pending.append(line[2])
-    shows = any(next(_occurrences(texts, word), None) for word in backend.path_macros)
-    return Use.SHOWN if shows else result
+            functions |= found.shown_by
+            pending += found.held_by - seen
+            seen |= found.held_by
+    if any(_defines(text, each) for each in functions for text in texts):
+        return Use.COMPUTED
+    shows = any(_mentions(text, word) for word in backend.path_macros for text in texts)
+    return Use.SHOWN if functions or shows else Use.NONE
 
 
-def _occurrences(texts: Sequence[bytes], name: bytes) -> Iterator[tuple[bytes, int, int]]:
-    word = re.compile(rb"%s\b(?<!\w%s)" % (name, name))
-    for code in (_code_of(text) for text in texts if name in text):
-        yield from ((code, *match.span()) for match in word.finditer(code))
+@remembered
+def _mentions(text: bytes, name: bytes) -> _Mentions | None:
+    code = _code_of(text) if name in text else b""
+    places = [each.span() for each in re.finditer(rb"%s\b(?<!\w%s)" % (name, name), code)]
+    functions, macros, computed = set(), set(), False
+    for start, end in places:
+        line = _DIRECTIVE.match(code, code.rfind(b"\n", 0, start) + 1)
+        if line and (line[1] in _NOT_CODE or line.end() == end):
+            continue
+        if function := _showing(code, start, end):
+            functions.add(function)
+        elif line and line[1] == b"define":
+            macros.add(line[2])
+        else:
+            computed = True
+    return _Mentions(frozenset(functions), frozenset(macros), computed) if places else None
 
 
-def _is_redefined(texts: Sequence[bytes], function: bytes) -> bool:
-    return any(_defines(text, function) for text in texts if function in text)
-
-
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _defines(text: bytes, macro: bytes) -> bool:
     return bool(re.search(rb"define[ \t]+%s\b" % re.escape(macro), text))
 
@@ -101,7 +117,7 @@ def may_spell(texts: Sequence[bytes], folder: bytes) -> bool:
     return any(_begins_a_name(text, start) for text in texts)
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def _begins_a_name(text: bytes, start: bytes) -> bool:
     for match in re.finditer(start, text):
         before = text[text.rfind(b"\n", 0, match.start()) + 1 : match.start()]
@@ -116,14 +132,16 @@ _NAME_START = rb'(?:["<(,=]|^|define\s+\w+(?:\([^)]*\))?\s)[ \t]*(?:\./)?'
 
 def climbs_out(text: bytes, place: bytes, found: set[bytes]) -> bool:
     """Whether the text at `place` has a ".." other than in includes that stay among `found`."""
-    if b"../" not in text:
-        return False
-    code = _code_of(text)
-    beside = (
-        os.path.join(os.path.dirname(place), each) for each in _CLIMBING_INCLUDE.findall(code)
-    )
-    stays = found.issuperset(map(os.path.normpath, beside))
-    return not stays or b"../" in _CLIMBING_INCLUDE.sub(b"", code)
+    names, has_others = _climbs(text, b"../")
+    beside = (os.path.normpath(os.path.join(os.path.dirname(place), each)) for each in names)
+    return has_others or not found.issuperset(beside)
+
+
+@remembered
+def _climbs(text: bytes, step: bytes) -> tuple[list[bytes], bool]:
+    """Returns the quoted includes that hold the step, and whether anything else does."""
+    code = _code_of(text) if step in text else b""
+    return _CLIMBING_INCLUDE.findall(code), step in _CLIMBING_INCLUDE.sub(b"", code)
 
 
 def can_be_searched(binary: bytes) -> bool:

@@ -15,6 +15,7 @@ from compiled.compilers.job import Job
 from compiled.compilers.scan import scan
 from compiled.protocol.records import File
 from compiled_daemon.headers.path_uses import holds_text
+from compiled_daemon.headers.text_facts import contains
 from compiled_daemon.model.entry import Entry
 from compiled_daemon.model.manifest import BESIDE_SOURCE, THE_SOURCE, NameTies, Place, is_within
 
@@ -78,7 +79,9 @@ def _can_move(job: Job, texts: Sequence[bytes], looked: Mapping[bytes, File | No
     may_climb = any(b"../" in each for each in own) or (
         any(scan(each).obstacle for each in own) and any(b"../" in each for each in texts)
     )
-    return not may_climb and not any(folder in each for each in (*texts, *dict(job.embedded)))
+    top = b"/" + folder.split(b"/")[1]  # Unlike the whole, it is the same for many builds.
+    mentions = (contains(each, top) and folder in each for each in (*texts, *dict(job.embedded)))
+    return not (may_climb or any(mentions))
 
 
 def places_by_name(

@@ -48,10 +48,8 @@ def _in_form_of(recorded: str, wanted: str) -> str:
 
 def _applications_library(backend: RuntimeCompiler, recipe: Recipe) -> LoadedFile | None:
     """The application may live in another environment than whoever asks for the prewarm."""
-    prefix = backend.libraries_variable + b"="
-    for item in recipe.details.environment:
-        file = LoadedFile.at(item.removeprefix(prefix)) if item.startswith(prefix) else None
-        if file and file.size >= 0 and backend.is_own_library(file.path):
+    for file in map(LoadedFile.at, backend.named_libraries(recipe.details.environment)):
+        if file.size >= 0 and backend.is_own_library(file.path):
             return file if is_trusted(recipe.uid) or is_installed_by_owner(file.path) else None
     return None
 
@@ -186,9 +184,7 @@ class RecordedBuilds:
         stale = []
         for recipe in await self._recipes.outdated(view.profile.backend, drivers):
             details = recipe.details
-            names_its_own = any(
-                each.startswith(view.backend.libraries_variable) for each in details.environment
-            )
+            names_its_own = view.backend.named_libraries(details.environment)
             is_replaced = details.environment == environment or (own and not names_its_own)
             if details.platform in platforms and is_replaced:
                 with contextlib.suppress(RequestError):  # the new compiler dropped its architecture

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import re
 import shutil
@@ -231,6 +232,7 @@ def _answering(answer: Callable[[int, bytes], bytes | int]) -> Iterator[None]:
         raise UnservableError(text, reason="no-observer")
     errors: list[Exception] = []
     turn = threading.Lock()
+    answer = functools.cache(answer)  # A compiler looks at each header several times.
 
     def callback(use: int, path: bytes, instead: int) -> int:
         try:

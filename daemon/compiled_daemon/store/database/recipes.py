@@ -22,6 +22,7 @@ from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.model.entry import Meta
 from compiled_daemon.model.order import Order
 from compiled_daemon.model.recipe import Recipe, RecipeDetails
+from compiled_daemon.store.database import jobs
 from compiled_daemon.store.database.sqlite import Database, Row
 
 _FLUSH_SECONDS = 1.0
@@ -41,6 +42,10 @@ MIGRATIONS = (
     CREATE INDEX by_content ON recipes (content);
     CREATE INDEX by_driver ON recipes (backend, driver);
     CREATE INDEX by_miss ON recipes (missed)
+    """,
+    """
+    CREATE TABLE headers (digest BLOB PRIMARY KEY, text BLOB);  -- zlib
+    CREATE TABLE reads (content TEXT, digest BLOB, PRIMARY KEY (content, digest)) WITHOUT ROWID
     """,
 )
 
@@ -136,14 +141,7 @@ class Recipes:
         def change(db: sqlite3.Connection) -> None:
             size = self._measure(db) if self._size is None else self._size
             for recipe, job in recipes:
-                if not db.execute(
-                    "SELECT 1 FROM jobs WHERE content = ?", [recipe.content]
-                ).fetchone():
-                    packed = zlib.compress(msgspec.msgpack.encode(job), 1)
-                    db.execute(
-                        "INSERT INTO jobs VALUES (?, ?, ?)", (recipe.content, len(packed), packed)
-                    )
-                    size += len(packed)
+                size += jobs.add(db, recipe.content, job)
                 details = msgspec.msgpack.encode(recipe.details)
                 size += len(details) + _ROW_BYTES  # too much if it is there; `_shrink` counts anew
                 db.execute(
@@ -165,9 +163,8 @@ class Recipes:
         await self._database.write(change)
 
     def _measure(self, db: sqlite3.Connection) -> int:
-        jobs = "SELECT total(size) FROM jobs"
         rows = f"SELECT total(length(details) + {_ROW_BYTES}) FROM recipes"
-        return int(db.execute(f"SELECT ({jobs}) + ({rows})").fetchone()[0])
+        return int(db.execute(f"SELECT ({jobs.SIZE_QUERY}) + ({rows})").fetchone()[0])
 
     def _shrink(self, db: sqlite3.Connection) -> int:
         """Forget the least recently used, a tenth at a time."""
@@ -176,7 +173,7 @@ class Recipes:
                 "DELETE FROM recipes WHERE rowid IN (SELECT rowid FROM recipes "
                 "ORDER BY replaced DESC, used LIMIT (SELECT count(*) / 10 + 1 FROM recipes))"
             )
-            db.execute("DELETE FROM jobs WHERE content NOT IN (SELECT content FROM recipes)")
+            jobs.drop_unused(db)
         return size
 
     async def most_used(self, uid: int | None) -> list[Recipe]:
@@ -220,13 +217,9 @@ class Recipes:
         return not self._read("SELECT 1 FROM recipes LIMIT 1")
 
     async def job(self, content: str) -> Job | None:
-        def unpack(db: sqlite3.Connection) -> Job | None:
-            for (packed,) in db.execute("SELECT job FROM jobs WHERE content = ?", [content]):
-                return msgspec.msgpack.decode(zlib.decompress(packed), type=Job)
-            return None
-
+        # On the writer's thread, since a job is large.
         with contextlib.suppress(DatabaseError, zlib.error, msgspec.DecodeError):
-            return await self._database.write(unpack)  # on the writer's thread, as a job is large
+            return await self._database.write(lambda db: jobs.read(db, content))
         return None
 
     def seconds(self, content: str) -> float:
