@@ -13,6 +13,7 @@ class Observed(msgspec.Struct, frozen=True, omit_defaults=True):
     debug: bool = False  # The output will hold the paths, that of the working folder too.
     given: dict[bytes, bytes] = {}  # headers that came with the request
     answers: dict[bytes, File | None] = {}  # to an earlier build's lookups, by path
+    verbatim: bool = False  # The flags are an application's own, as verbatim.py has them.
     name: bytes = b""  # of a verbatim job's program; the manifest decides whether it counts
     name_form: bytes = b""  # as much of that name as always counts
 
@@ -21,7 +22,8 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True):
     """A source with its options and a copy of its headers, so that it needs only a compiler.
 
     Paths are relative to an empty folder. The encoding is hashed into the key, names included:
-    never rename a field, and give a new one a default that keeps the old meaning.
+    never rename a field, and give a new one a default that keeps the old meaning. There is
+    no room for another here, since msgspec begins the encoding of 16 fields with other bytes.
     """
 
     backend: str
@@ -39,7 +41,10 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True):
     step: str = ""  # "compile" or "link", for a build that is only one of those
     embedded: tuple[tuple[bytes, bytes], ...] = ()  # names and texts that the compiler is handed
     inputs: tuple[bytes, ...] = ()  # the binaries to link
-    verbatim: bool = False  # The flags are an application's own, as compilers/verbatim.py has them.
+
+    @property
+    def verbatim(self) -> bool:
+        return bool(self.observed and self.observed.verbatim)
 
     @property
     def size(self) -> int:

@@ -172,7 +172,7 @@ static void compile_and_link(void) {
     printf("kernel of an object: %d\n", status);
   }
   for (int i = 0; i < 2; i++) {
-    link_programs(i ? "" : "-cl-fast-relaxed-math", 2, (cl_program[]){main_part, i ? library : object});
+    link_programs(i ? "" : NULL, 2, (cl_program[]){main_part, i ? library : object});
     show_program("linked");
     show_binaries();
     cl_kernel kernel = clCreateKernel(program, "first", NULL);

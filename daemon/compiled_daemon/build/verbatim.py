@@ -47,9 +47,8 @@ async def plan(inventory: Inventory, copies: Copies, caller: Caller, request: m.
         source,
         flags,
         names=request.names,
-        observed=Observed(folders, True, shows_paths, name=name, name_form=form),
+        observed=Observed(folders, True, shows_paths, verbatim=True, name=name, name_form=form),
         embedded=request.embedded,
-        verbatim=True,
     )
     order = await Order.of(job, target, Label(caller.uid), caller.pid)
     return order._replace(answers=Answers(copies.reader(caller)))

@@ -299,7 +299,7 @@ def test_without_a_c_compiler_the_cause_is_named(new_daemon, tmp_path):
     "options",
     [
         ["-rdc", "true"],
-        ["--maxrregcount", "32", "--std", "c++17"],
+        ["--maxrregcount", "32", "--std=c++17"],
         ["-Xptxas", "--maxrregcount=48"],
         ["--ptxas-options=-maxrregcount=40"],
         ["--pre-include=b/v.h"],
