@@ -17,6 +17,7 @@ ALL = {
         *(cold.prewarm, cold.herd, cold.miss, cold.container),
         *(warm.hit, warm.kernels, daemon.round_trip, daemon.busy, daemon.scale),
         *(applications.cupy, applications.pytorch),
+        *(applications.triton, applications.torch_compile),
         *(nvrtc.nvrtc, trees.headers, trees.hashcat, fleet.fleet),
     )
 }

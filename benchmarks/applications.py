@@ -1,7 +1,8 @@
-"""Unmodified CuPy and PyTorch programs, on a GPU."""
+"""Unmodified programs on CuPy, PyTorch and Triton."""
 
 import importlib.util
 import os
+import shutil
 import sys
 
 from benchmarks.lab import Row, UnavailableError, cpu_seconds, in_turns, settle, timed
@@ -10,55 +11,79 @@ from tests.support import ROOT
 HERD = 8
 
 
-def _command(package, name):
-    if not (os.path.exists("/dev/nvidiactl") and importlib.util.find_spec(package)):
-        raise UnavailableError(f"it needs an NVIDIA GPU, and {package}")
-    return sys.executable, ROOT / "tests/programs/workloads.py", name
+class Application:
+    def __init__(self, lab, package, name, needs_gpu=True):
+        if not importlib.util.find_spec(package):
+            raise UnavailableError(f"{package} is not installed")
+        if needs_gpu and not os.path.exists("/dev/nvidiactl"):
+            raise UnavailableError("there is no NVIDIA GPU")
+        self.lab, self.command = lab, (sys.executable, ROOT / "tests/programs/workloads.py", name)
+        self.home = lab.home()
+        self.home["TMPDIR"] = self.home["HOME"]
 
+    def run(self, daemon=None, count=1, *, cold=True):
+        """Returns the seconds and the CPU time. A new container has the same paths, but empty."""
+        if cold:
+            shutil.rmtree(self.home["HOME"])
+            os.mkdir(self.home["HOME"])
+        environment = self.lab.layer(daemon) if daemon else os.environ
+        return self.lab.together(count, self.command, environment | self.home)
 
-def _application(lab, title, command):
-    """Each round begins with a new daemon, which has no worker and has never seen the compiler."""
-
-    def one_round():
-        home, daemon = lab.home(), lab.daemon()
-        layer = lab.layer(daemon)
-        cold, cold_cpu = lab.together(1, command, os.environ | home)
-        first = lab.alone(command, layer | lab.home())
+    def alone(self, figures, *, warm_runs=0, prewarm=False):
+        """It begins with a new daemon, which has no worker and has never seen the compiler."""
+        daemon = self.lab.daemon()
+        (cold, cold_cpu), (first, _) = self.run(), self.run(daemon)
         in_turn = daemon.counted("seconds_compiling")
         settle(daemon)
-        container = lab.alone(command, layer | lab.home())
-        warm, warm_served = (lab.alone(command, each | home) for each in (os.environ, layer))
-        daemon.client.clear()
-        daemon.restart()
-        prewarm = timed(daemon.cli, "prewarm", "--recorded")
+        figures["one cold process", "direct"] = [(first, cold)]
+        figures["new container, warm daemon", "cold"] = [(self.run(daemon)[0], cold)]
+        figures["its own cache warm", "direct"] = [
+            (self.run(daemon, cold=False)[0], self.run(cold=False)[0]) for _ in range(warm_runs)
+        ]
+        if prewarm:
+            daemon.client.clear()
+            seconds = timed(daemon.restart().cli, "prewarm", "--recorded")
+            figures["prewarm --recorded", "its builds in turn"] = [(seconds, in_turn)]
         daemon.stop()
+        return cold_cpu, in_turn
 
-        daemon = lab.daemon()
+    def herd(self, figures, cold_cpu, in_turn):
+        daemon, work = self.lab.daemon(), f"{HERD} cold processes"
         before = cpu_seconds(daemon)
-        herd, herd_cpu = lab.together(HERD, command, lab.layer(daemon) | lab.home())
-        herd_cpu += cpu_seconds(daemon) - before
-        workers_cpu = cpu_seconds(daemon, workers_alone=True)
+        seconds, cpu = self.run(daemon, HERD)
+        cpu += cpu_seconds(daemon) - before
+        compiling = daemon.counted("seconds_compiling")
         daemon.stop()
-        direct_herd, _ = lab.together(HERD, command, os.environ | lab.home())
-        return {
-            ("new container, warm daemon", "cold"): (container, cold),
-            ("one cold process", "direct"): (first, cold),
-            ("its own cache warm", "direct"): (warm_served, warm),
-            (f"{HERD} cold processes", "direct"): (herd, direct_herd),
-            (f"{HERD} cold processes, compilers' CPU", "one process"): (workers_cpu, cold_cpu),
-            (f"{HERD} cold processes, all CPU time", "one process"): (herd_cpu, cold_cpu),
-            ("prewarm --recorded", "its builds in turn"): (prewarm, in_turn),
-        }
+        figures[work, "direct"] = [(seconds, self.run(count=HERD)[0])]
+        figures[f"{work}, time in compilers", "one process"] = [(compiling, in_turn)]
+        figures[f"{work}, all CPU time", "one process"] = [(cpu, cold_cpu)]
 
-    (rounds,) = in_turns(lab.repeats, one_round)
-    for work, against in rounds[0]:
-        ours, theirs = zip(*(each[work, against] for each in rounds), strict=True)
-        yield Row(f"{title}, {work}", against, list(ours), list(theirs))
+    def rows(self, title, *, herd=True, **how):
+        def one_round():
+            figures = {}
+            times = self.alone(figures, **how)
+            if herd:
+                self.herd(figures, *times)
+            return figures
+
+        (rounds,) = in_turns(self.lab.repeats, one_round)
+        for work, against in rounds[0]:
+            if pairs := [pair for each in rounds for pair in each[work, against]]:
+                yield Row(f"{title}, {work}", against, *map(list, zip(*pairs, strict=True)))
 
 
 def cupy(lab):
-    yield from _application(lab, "CuPy", _command("cupy", "cupy"))
+    yield from Application(lab, "cupy", "cupy").rows("CuPy", warm_runs=5, prewarm=True)
 
 
 def pytorch(lab):
-    yield from _application(lab, "PyTorch", _command("torch", "torch_special"))
+    yield from Application(lab, "torch", "torch_special").rows("PyTorch", warm_runs=2)
+
+
+def triton(lab):
+    application = Application(lab, "triton", "triton_configs", needs_gpu=False)
+    yield from application.rows("Triton", warm_runs=3)
+
+
+def torch_compile(lab):
+    yield from Application(lab, "torch", "torch_compile").rows("torch.compile", herd=False)

@@ -64,14 +64,13 @@ def timed(function, *arguments):
     return time.perf_counter() - started
 
 
-def cpu_seconds(daemon, workers_alone=False):
+def cpu_seconds(daemon):
     """Of the daemon and its workers, living or not."""
     ticks = 0
     for pid in daemon.process.pid, *daemon.workers():
         with contextlib.suppress(OSError):
             fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-            own = 13 if workers_alone and pid == daemon.process.pid else 11
-            ticks += sum(map(int, fields[own:15]))
+            ticks += sum(map(int, fields[11:15]))
     return ticks / os.sysconf("SC_CLK_TCK")
 
 

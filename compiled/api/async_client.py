@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from compiled.api import signatures
 from compiled.client.async_runner import AsyncRunner
 from compiled.client.base import BaseClient
-from compiled.client.calls import Steps, artifacts, bundles, caches, database, service
+from compiled.client.calls import Steps, artifacts, bundles, caches, database, made, service
 from compiled.opencl import calls as programs
 from compiled.opencl import kernel_cache as kernels
 from compiled.tuning import tuner, tuner_files
@@ -36,6 +36,7 @@ class AsyncClient(AsyncRunner):
     get_or_build = _method(programs.get_or_build)
     get_or_build_many = _method(programs.get_or_build_many)
     get_routine = _method(programs.get_routine)
+    get_or_make = _method(made.get_or_make)
     has = _method(caches.has)
     get = _method(caches.get)
     entries = _method(caches.entries)

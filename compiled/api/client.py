@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from compiled.api import signatures
 from compiled.client import runner
 from compiled.client.base import BaseClient
-from compiled.client.calls import Steps, artifacts, bundles, caches, database, service
+from compiled.client.calls import Steps, artifacts, bundles, caches, database, made, service
 from compiled.client.runner import Runner
 from compiled.opencl import calls as programs
 from compiled.opencl import kernel_cache as kernels
@@ -37,6 +37,7 @@ class Client(Runner):
     get_or_build = _method(programs.get_or_build)
     get_or_build_many = _method(programs.get_or_build_many)
     get_routine = _method(programs.get_routine)
+    get_or_make = _method(made.get_or_make)
     has = _method(caches.has)
     get = _method(caches.get)
     entries = _method(caches.entries)

@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from compiled.api import signatures
 from compiled.client import runner
 from compiled.client.base import BaseClient
-from compiled.client.calls import Steps
+from compiled.client.calls import Steps, made
 from compiled.opencl import calls
 
 P = ParamSpec("P")
@@ -25,4 +25,5 @@ def _function(call: Callable[Concatenate[BaseClient, P], Steps[T]]) -> Callable[
 
 get_or_build = _function(calls.get_or_build)
 get_or_build_many = _function(calls.get_or_build_many)
+get_or_make = _function(made.get_or_make)
 get_routine = _function(calls.get_routine)

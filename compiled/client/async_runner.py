@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Self, TypeVar
 
 from compiled.client.base import BaseClient
@@ -36,8 +36,12 @@ class AsyncRunner(BaseClient):
                     value = await self._connection.ask(*step)
                 else:
                     value = await asyncio.to_thread(step.function)
+                    if step.may_await and isinstance(value, Awaitable):
+                        value = await value
                 resume = steps.send
-            except Exception as error:
+            except GeneratorExit:
+                raise
+            except BaseException as error:  # A call may have a lease to give back.
                 resume, value = steps.throw, error
 
     async def close(self) -> None:

@@ -40,7 +40,7 @@ class Runner(BaseClient):
             try:
                 value = self._pool.ask(*step) if isinstance(step, Ask) else step.function()
                 resume = steps.send
-            except Exception as error:
+            except BaseException as error:  # A call may have a lease to give back.
                 resume, value = steps.throw, error
 
     def close(self) -> None:

@@ -53,6 +53,8 @@ class Limits(Table, frozen=True):
     request_memory: Size = Size(1 << 30)
     stall_time: Seconds = Seconds(60)
     worker_stall: Seconds = Seconds(3)
+    maker_idle: Seconds = Seconds(10)
+    maker_time: Seconds = Seconds(120)
 
 
 class Metrics(Table, frozen=True):

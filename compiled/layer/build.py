@@ -10,8 +10,11 @@ from pathlib import Path
 
 NAME = "libcompiled-layer.so"
 # The folders whose sources make up each library.
-PARTS = {NAME: ("common", "opencl", "rtc"), "libcompiled-observer.so": ("observer",)}
-FOLDER = Path(__file__).parent
+PARTS = {
+    NAME: ("common", "opencl", "rtc", "python", "symbols"),
+    "libcompiled-observer.so": ("observer",),
+}
+FOLDER = Path(__file__).absolute().parent
 _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread")
 # nodelete: a loader may close its layers while the application still has their objects.
 _LINKING = ("-Wl,-z,nodelete,-z,defs,-Bsymbolic,--as-needed", "-ldl")
@@ -24,11 +27,13 @@ def sources(name: str = NAME) -> list[Path]:
 def build(target: Path, flags: Sequence[str] = (), name: str = NAME) -> None:
     """Raises OSError with the cause."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    partial = target.with_name(f"{target.name}.{os.urandom(6).hex()}")
+    partial = target.absolute().with_name(f"{target.name}.{os.urandom(6).hex()}")
     files = [str(each) for each in sources(name) if each.suffix == ".c"]
     command = [*compiler, *_FLAGS, *flags, "-o", str(partial), *files, *_LINKING]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        result = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", cwd=FOLDER
+        )
     except FileNotFoundError:
         raise OSError(f"there is no C compiler ({compiler[0]})") from None
     if result.returncode:

@@ -73,6 +73,25 @@ class Build(Request, frozen=True):
     verbatim: tuple[LoadedFile, ...] = ()
 
 
+class Claim(Request, frozen=True):
+    """Get a value that callers make themselves, or else the lease under which to make it."""
+
+    key: bytes  # a SHA-256
+    maker: str = "caller"  # or "triton"
+    name: str = ""  # for listings
+    device: str = ""
+    within: tuple[int, ...] = ()  # the leases whose holders wait for this answer
+
+
+class Deliver(Request, frozen=True):
+    """Ends a lease. Without a value, the next caller gets one."""
+
+    claim: Claim
+    lease: int
+    value: bytes | None = None
+    seconds: float = 0.0  # that it took to make
+
+
 class Prewarm(Request, frozen=True):
     routines: tuple[Routine, ...] | None = None  # with no flag either: the daemon's own
     recorded: bool = False  # what was built before
@@ -96,6 +115,7 @@ class Report(Request, frozen=True):
 
     reason: str
     digest: str = ""
+    detail: str = ""
 
 
 class Get(Request, frozen=True):
@@ -289,6 +309,10 @@ class Built(Reply, frozen=True):
     launch_folder: str = ""  # in it, where the driver keeps the code for each launch shape
     link_options: bytes = b""  # what the driver calls the options of a link; some forget them
     outputs: dict[str, int] = {}  # of a verbatim build: the parts of `binary`, with their sizes
+
+
+class Granted(Reply, frozen=True):
+    lease: int
 
 
 class DriverFiles(Reply, frozen=True):

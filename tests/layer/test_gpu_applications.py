@@ -2,31 +2,45 @@
 
 import importlib.util
 import os
+import shutil
 import sys
 
 import pytest
 
 from tests.support import ROOT, require_of_kernel
 
-
-def results(daemon, run, name, home):
-    homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR"), home)
-    home.mkdir()
-    said = run(sys.executable, ROOT / "tests/programs/workloads.py", name, stdin="", **homes).stdout
-    return said.split()[3:]
+HOMES = "HOME", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR"
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("package", "name"), [("cupy", "cupy"), ("torch", "torch_special")])
-def test_results_are_the_same(new_daemon, tmp_path, package, name):
+@pytest.mark.parametrize(
+    ("package", "name", "builds", "tolerance"),
+    [
+        ("cupy", "cupy", 100, 0),
+        ("torch", "torch_special", 24, 0),
+        ("triton", "triton_autotuned", 24, 0),
+        # Inductor picks among reductions by timing them, which changes the order of sums.
+        ("triton", "torch_compile", 10, 1e-3),
+    ],
+)
+def test_results_are_the_same(new_daemon, tmp_path, package, name, builds, tolerance):
     require_of_kernel(os.path.exists("/dev/nvidiactl"), "there is no NVIDIA GPU")
     require_of_kernel(importlib.util.find_spec(package), f"{package} is not installed")
-    daemon = new_daemon()
-    expected = results(daemon, daemon.direct, name, tmp_path / "direct")
-    assert len(expected) >= 24
-    assert results(daemon, daemon.serve, name, tmp_path / "first") == expected
+    daemon, home = new_daemon(), tmp_path / "home"
+
+    def results(run):
+        """A new container has the same paths, and nothing in them."""
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir()
+        command = sys.executable, ROOT / "tests/programs/workloads.py", name
+        said = run(*command, stdin="", **dict.fromkeys(HOMES, home)).stdout
+        return list(map(float, said.split()[3:]))
+
+    direct = results(daemon.direct)
+    expected = pytest.approx(direct, rel=tolerance, abs=0)
+    assert direct and results(daemon.serve) == expected
     requests, passed = daemon.counted("requests", "passed_through")
-    assert requests >= 24 and passed <= requests / 100, daemon.client.why()
+    assert requests >= builds and passed <= requests / 100, daemon.client.why()
     daemon.mark()
-    assert results(daemon, daemon.serve, name, tmp_path / "second") == expected
-    assert daemon.counted("hits") >= 0.99 * requests, daemon.client.why()
+    assert results(daemon.serve) == expected
+    assert daemon.counted("hits") >= 0.99 * daemon.counted("requests") > 0, daemon.client.why()

@@ -280,7 +280,9 @@ def test_no_file_depends_on_one_that_depends_on_it(tmp_path):
     sources = [each for each in build.sources() if each.suffix == ".c"]
     defines, uses = {}, {}
     for source in sources:
-        subprocess.run(["gcc", "-c", "-o", tmp_path / "file.o", source], check=True)
+        subprocess.run(
+            ["gcc", "-c", "-o", tmp_path / "file.o", source], check=True, cwd=build.FOLDER
+        )
         listing = subprocess.check_output(["nm", "-gP", tmp_path / "file.o"], text=True)
         symbols = dict(line.split()[:2] for line in listing.splitlines())
         defines |= {name: source for name, kind in symbols.items() if kind != "U"}

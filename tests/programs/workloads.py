@@ -4,6 +4,7 @@ Each makes its context, prints a line, and waits for its input to end. It then p
 and the CPU time that its work took, and a sum of each result.
 """
 
+import os
 import sys
 import time
 
@@ -59,10 +60,61 @@ def torch_special():
     ]
 
 
+def triton_configs():
+    """24 configurations of one kernel, compiled only. This needs no GPU."""
+    import matmul
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    kinds = dict.fromkeys(("a", "b", "out"), "*fp16") | {"n": "i32"}
+
+    def compiled_size(config):
+        signature = kinds | dict.fromkeys(config.kwargs, "constexpr")
+        source = triton.compiler.ASTSource(matmul.product, signature, config.kwargs)
+        options = {"num_warps": config.num_warps}
+        return len(triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["cubin"])
+
+    return lambda: list(map(compiled_size, matmul.CONFIGS))
+
+
+def triton_autotuned():
+    """Small whole numbers, so that every configuration gives the very same product."""
+    import matmul
+    import torch
+    import triton
+
+    a = (torch.arange(512 * 512) % 3).reshape(512, 512).half().cuda()
+    out, tuned = torch.empty_like(a), triton.autotune(matmul.CONFIGS, key=["n"])(matmul.product)
+
+    def work():
+        tuned[lambda meta: (512 // meta["rows"], 512 // meta["columns"])](a, a, out, 512)
+        assert torch.equal(out, a @ a)
+        return [float(out.cpu().double().sum())]
+
+    return work
+
+
+def torch_compile():
+    """Two transformer layers, forward and back."""
+    import torch
+
+    torch.manual_seed(1)
+    layers = (torch.nn.TransformerEncoderLayer(256, 4, 512, 0, batch_first=True) for _ in range(2))
+    model, given = torch.nn.Sequential(*layers).cuda(), torch.randn(8, 64, 256).cuda()
+
+    def work():
+        out = torch.compile(model)(given)
+        (out * given).mean().backward()
+        results = out, *(each.grad for each in model.parameters())
+        return [float(each.detach().cpu().abs().sum()) for each in results]
+
+    return work
+
+
 if __name__ == "__main__":
     work = globals()[sys.argv[1]]()
     print("ready", flush=True)
     sys.stdin.read()
-    started, cpu = time.perf_counter(), time.process_time()
+    started, cpu = time.perf_counter(), sum(os.times()[:4])
     results = work()
-    print(time.perf_counter() - started, time.process_time() - cpu, *results)
+    print(time.perf_counter() - started, sum(os.times()[:4]) - cpu, *results)

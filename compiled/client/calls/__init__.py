@@ -46,6 +46,7 @@ class Work(NamedTuple):
     """The result is what `function` returns."""
 
     function: Callable[[], Any]
+    may_await: bool = False  # An asyncio client awaits a result that is awaitable.
 
 
 Steps: TypeAlias = Generator[Ask | Work, Any, T]

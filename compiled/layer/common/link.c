@@ -171,13 +171,15 @@ bool link_exchange(Link *link, Reply *replies, size_t count) {
   return well;
 }
 
-void report(const char *reason, Slice digest) {
+static void send_report(const char *reason, Slice digest, const char *detail) {
   Link link;
   Reply reply = {0};
   char text[65];
   snprintf(text, sizeof text, "%.*s", digest.size == 64 ? 64 : 0, digest.size ? (char *)digest.data : "");
-  if (link_open(&link, false)) {
-    frame_begin(&link.out, 1, "report", 2);
+  if (link_open(&link, *detail)) {
+    frame_begin(&link.out, 1, "report", 3);
+    put_text(&link.out, "detail");
+    put_text(&link.out, detail);
     put_text(&link.out, "reason");
     put_text(&link.out, reason);
     put_text(&link.out, "digest");
@@ -188,3 +190,6 @@ void report(const char *reason, Slice digest) {
   free(reply.frame);
   link_close(&link);
 }
+
+void report(const char *reason, Slice digest) { send_report(reason, digest, ""); }
+void explain(const char *reason, const char *detail) { send_report(reason, (Slice){0}, detail); }

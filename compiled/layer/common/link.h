@@ -30,5 +30,7 @@ bool link_exchange(Link *link, Reply *replies, size_t count);
 void link_close(Link *link);
 /* Tell the daemon that the driver built by itself. `digest` may be empty. */
 void report(const char *reason, Slice digest);
+/* The same in words, which are kept for `compiled why` even if that takes starting a daemon. */
+void explain(const char *reason, const char *detail);
 
 #endif

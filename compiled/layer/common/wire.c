@@ -43,6 +43,12 @@ void put_array(Buffer *buffer, uint32_t count) { put_head(buffer, 0xdd, count, 4
 void put_text(Buffer *buffer, const char *text) { put_sized(buffer, 0xdb, text, strlen(text)); }
 void put_bytes(Buffer *buffer, const void *data, size_t size) { put_sized(buffer, 0xc6, data, size); }
 void put_number(Buffer *buffer, uint64_t number) { put_head(buffer, 0xcf, number, 8); }
+void put_real(Buffer *buffer, double number) {
+  uint64_t bits;
+  memcpy(&bits, &number, sizeof bits);
+  put_head(buffer, 0xcb, bits, 8);
+}
+
 void put_encoded(Buffer *buffer, const Buffer *items) {
   unsigned char *to = buffer_extend(buffer, items->size);
   if (to && items->size) memcpy(to, items->data, items->size);
@@ -189,7 +195,8 @@ bool parse_message(Slice frame, Message *message) {
          string_field(map, "binary", &message->binary) && string_field(map, "log", &message->log) &&
          string_field(map, "launch_folder", &message->launch_folder) &&
          string_field(map, "link_options", &message->link_options) &&
-         number_field(map, "serial", &message->serial);
+         number_field(map, "serial", &message->serial) &&
+         number_field(map, "lease", &message->lease);
 }
 
 bool kernel_info(Slice kernels, const char *name, KernelInfo *info) {

@@ -27,13 +27,14 @@ void put_array(Buffer *buffer, uint32_t count);
 void put_text(Buffer *buffer, const char *text);
 void put_bytes(Buffer *buffer, const void *data, size_t size);
 void put_number(Buffer *buffer, uint64_t number);
+void put_real(Buffer *buffer, double number);
 void put_encoded(Buffer *buffer, const Buffer *items);
 void put_true(Buffer *buffer);
 void put_nil(Buffer *buffer);
 
 /* The fields of any message from the daemon, pointing into its frame. Absent ones are empty. */
 typedef struct {
-  uint64_t id, serial;
+  uint64_t id, serial, lease;
   Slice type, code, digest, binary, log, launch_folder, link_options;
   Slice variables, understands, paths, stamps, kernels, driver_cache, driver_files, contents; /* still encoded */
   Slice outputs, lowered;                                                           /* so are these */

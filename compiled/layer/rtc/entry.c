@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "entry.h"
 #include "hooks.h"
-#include "linker.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
@@ -37,9 +37,6 @@ static int linked_call(Call call, const void *caller, WORDS) {
   EXPORT int name(WORDS) { return linked_call(CALL_##name, __builtin_return_address(0), a, b, c, d, e, f); }
 RTC_CALLS(X, 0)
 #undef X
-
-/* AddressSanitizer would end a program in which another library is loaded before its own. */
-EXPORT UNCHECKED const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
 
 #ifdef WRAPS_DLSYM
 /* For dlsym. Each library gets functions of its own, which thereby know where they lead. */
@@ -86,43 +83,9 @@ static void *look_up(void *handle, const char *name) {
   return library && library->functions[call] == (Function)found ? (void *)stand_ins[library->slot][call] : found;
 }
 
-UNCHECKED static bool begins_with(const char *name, const char *prefix) {
-  while (*prefix && *name == *prefix) name++, prefix++;
-  return !*prefix;
-}
-
-/* Returns the function that is to answer, as if the application had called it. */
-__attribute__((used)) UNCHECKED Dlsym choose_dlsym(void *handle, const char *name, const void *caller) {
-  bool is_ours = name && (begins_with(name, "nvrtc") || begins_with(name, "hiprtc")) &&
-                 call_named(name) < CALL_COUNT;
-  if (!is_ours) return next_dlsym();
+Dlsym rtc_dlsym(void *handle, const char *name, const void *caller) {
+  if (call_named(name) == CALL_COUNT) return next_dlsym();
   if (handle != RTLD_NEXT) return look_up;
   return comes_before_layer(caller) && !after_layer(name) ? absent : next_dlsym();
 }
-
-/* RTLD_NEXT and RTLD_DEFAULT go by dlsym's return address. Only a jump keeps that the caller's. */
-__asm__(".text\n.globl dlsym\n.type dlsym, %function\n.p2align 4\ndlsym:\n.cfi_startproc\n"
-#ifdef __x86_64__
-        "endbr64\n"
-        "mov (%rsp), %rdx\n"
-        "sub $24, %rsp\n.cfi_adjust_cfa_offset 24\n"
-        "mov %rdi, (%rsp)\n"
-        "mov %rsi, 8(%rsp)\n"
-        "call choose_dlsym\n"
-        "mov (%rsp), %rdi\n"
-        "mov 8(%rsp), %rsi\n"
-        "add $24, %rsp\n.cfi_adjust_cfa_offset -24\n"
-        "jmp *%rax\n"
-#else
-        "hint 34\n" /* bti c */
-        "mov x2, x30\n"
-        "stp x29, x30, [sp, -32]!\n.cfi_adjust_cfa_offset 32\n.cfi_rel_offset x30, 8\n"
-        "stp x0, x1, [sp, 16]\n"
-        "bl choose_dlsym\n"
-        "mov x16, x0\n"
-        "ldp x0, x1, [sp, 16]\n"
-        "ldp x29, x30, [sp], 32\n.cfi_adjust_cfa_offset -32\n.cfi_restore x30\n"
-        "br x16\n"
-#endif
-        ".cfi_endproc\n.size dlsym, . - dlsym\n");
 #endif

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "linker.h"
+#include "../common/linker.h"
 
 #define X(family, name, action, output, slot) {family, #name, action, output},
 const CallInfo calls[CALL_COUNT] = {RTC_CALLS(X, 0)};

@@ -18,7 +18,7 @@ from compiled_daemon.store.database.recipes import Recipes
 
 _CANDIDATES = 24
 _MOST_DIFFERENCES = 8
-_GONE = {
+GONE = {
     "evicted": "it was built before, and evicted; a higher `max_size` would keep it",
     "removed": "it was built before, and removed by `clear`",
     "damaged": "it was built before, but its entry was damaged",
@@ -43,7 +43,11 @@ class MissLog:
     def passed(self, caller: Caller, reason: str, detail: str) -> None:
         """Notes that a build was left to its caller."""
         self._counters.passed(reason)
-        miss = Miss(time.time(), f"process {caller.pid}", "", reason[:40], (detail[:1000],))
+        self.note(caller, f"process {caller.pid}", "", reason, detail)
+
+    def note(self, caller: Caller, program: str, device: str, reason: str, detail: str) -> None:
+        """Keeps the explanation of a miss that leaves no recipe."""
+        miss = Miss(time.time(), program, device, reason[:40], (detail[:1000],))
         self._passes.append((caller.uid, miss))
 
     async def latest(self, caller: Caller, limit: int) -> list[Miss]:
@@ -58,8 +62,8 @@ class MissLog:
 
     async def _explained(self, recipe: Recipe) -> Miss:
         details, nearest = recipe.details, ""
-        if recipe.reason in _GONE or recipe.created < recipe.missed - 1:
-            differences = [_GONE.get(recipe.reason, "it was built before, but its entry was gone")]
+        if recipe.reason in GONE or recipe.created < recipe.missed - 1:
+            differences = [GONE.get(recipe.reason, "it was built before, but its entry was gone")]
         else:
             relatives = await self._recipes.relatives(recipe, _CANDIDATES)
             job = await self._recipes.job(recipe.content)

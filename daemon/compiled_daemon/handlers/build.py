@@ -21,6 +21,8 @@ from compiled_daemon.store.programs import Programs
 _REPORTED = {
     "refused": "the caller's driver would not load the binary",
     "out-of-memory": "the caller's driver ran out of memory while it loaded the binary",
+    "flow-callback": "the program has a flow callback, which only the library can call",
+    "rare-call": "after a hit, the program got a call that only the library can answer",
     "crash": "the compiler crashed on this source in a worker, so the caller's driver tried",
     "limit": "the compiler passed `build_time` or `build_memory`, so the caller's driver tried",
 }
@@ -101,9 +103,8 @@ class BuildHandlers:
         return m.DriverFiles(tuple(each if request.wait else b"" for each in contents))
 
     async def report(self, caller: Caller, request: m.Report) -> m.Done:
-        self._misses.passed(
-            caller, request.reason, _REPORTED.get(request.reason, "the caller built by itself")
-        )
+        detail = request.detail or _REPORTED.get(request.reason, "the caller built by itself")
+        self._misses.passed(caller, request.reason, detail)
         if re.fullmatch("[0-9a-f]{64}", request.digest):
             if not caller.trusted:  # One user's word takes nothing from the others.
                 self._refused[caller.uid, request.digest] = True

@@ -63,7 +63,7 @@ class CacheHandlers:
             await bind(self._inventory, caller, request.query, request.environment)
         ):
             entry, origin = await self._binaries.get(line.digest)
-            if entry:
+            if entry and entry.meta.is_for(caller.uid):
                 meta = entry.meta
                 return m.Built(
                     meta.digest,

@@ -15,7 +15,7 @@ from compiled_daemon.build.driver_files import DriverCacheFiller
 from compiled_daemon.build.routine_book import RoutineBook
 from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.handlers.filters import Filter, bind
-from compiled_daemon.model.caller import Caller
+from compiled_daemon.model.caller import SHARED, Caller
 from compiled_daemon.model.entry import Label
 from compiled_daemon.store import bundle_file as bundle
 from compiled_daemon.store import entry_file as entries
@@ -80,7 +80,7 @@ class ExportHandler:
             yield record
         for _, meta in reversed(await self._binaries.find(wanted.digest, wanted.binary)):
             entry, _ = await self._binaries.get(meta.digest)
-            if entry:
+            if entry and (meta.made_by is None or (meta.made_by == SHARED and caller.trusted)):
                 labels = (Label(0, each.routine, each.precision) for each in wanted.labels(meta))
                 encoded = await asyncio.to_thread(entries.encode, entry.with_labels(tuple(labels)))
                 yield bundle.Binary(meta.digest, encoded)

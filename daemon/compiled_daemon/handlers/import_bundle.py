@@ -17,6 +17,7 @@ import msgspec
 
 from compiled import compilers
 from compiled.compilers.job import Job
+from compiled.compilers.rtc import RuntimeCompiler
 from compiled.compilers.scan import scan
 from compiled.config import tuning_entries as tuning
 from compiled.errors import CompiledError, RequestError, UnservableError
@@ -164,7 +165,7 @@ class ImportHandler:
                 f"{count} binaries for {device} are from a driver or device that is not here, "
                 "and will not be served; `compiled prewarm --recorded` builds their recipes"
                 for (_, kind, device), count in kinds.items()
-                if kind not in present
+                if kind and kind not in present  # What callers made has no kind.
             )
         return m.Bundled(bundle.summary(counts, warnings))
 
@@ -174,7 +175,12 @@ class ImportHandler:
         """The kinds of device that can be asked for here, of the bundle's back ends."""
         present: set[str] = set()
         names = [name for name in compilers.names() if any(name == each[0] for each in kinds)]
-        for view in await self._inventory.views(request.environment, caller, names):
+        views = await self._inventory.views(request.environment, caller, names) if names else []
+        for backend in map(compilers.get, names):
+            if isinstance(backend, RuntimeCompiler):
+                environment = backend.for_verbatim(request.environment, None)
+                views += await self._inventory.views(environment, caller, [backend.name])
+        for view in views:
             present.update(device.kind for device in view.devices)
             for *_, device in kinds:
                 with contextlib.suppress(RequestError):

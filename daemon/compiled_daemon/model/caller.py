@@ -27,6 +27,10 @@ class Caller:
     reports_folders = True  # A client of the first release does not, which its first answer shows.
 
     @property
+    def is_connected(self) -> bool:
+        return True
+
+    @property
     def trusted(self) -> bool:
         return is_trusted(self.uid)
 

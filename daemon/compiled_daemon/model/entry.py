@@ -9,6 +9,7 @@ import msgspec
 
 from compiled.compilers.driver_cache import is_plain
 from compiled.protocol.records import KernelInfo, Record
+from compiled_daemon.model.caller import OWNER, SHARED
 
 
 class Label(Record, frozen=True):
@@ -36,8 +37,18 @@ class Meta(Record, frozen=True):
     native: bool | None = None  # whether the cubin in `files` passed its check, once it had one
     link_options: bytes = b""
     outputs: dict[str, int] = {}  # of a verbatim build: the parts of the binary, with their sizes
+    # For a value that a caller made: the one user who may get it, or SHARED for the daemon's owner,
+    # who has other numbers on other machines.
+    made_by: int | None = None
     manifest: bytes = b""  # as msgpack, if the headers were observed
     listed_under: str = ""  # the digest of the same order without its headers
+
+    def is_for(self, uid: int) -> bool:
+        return self.made_by in (None, maker_of(uid))
+
+
+def maker_of(uid: int) -> int:
+    return SHARED if uid == OWNER else uid
 
 
 class Entry(NamedTuple):

@@ -28,13 +28,16 @@ Handlers = Mapping[type[m.Message], Callable[[Caller, Any], Awaitable[m.Reply]]]
 
 _HEARTBEAT = bytes(codec.encode(0, m.Heartbeat()))
 _GREETING_SIZE = 4096
-_OTHERS_AT_ONCE = 8  # requests other than builds, whose replies can be large
+_OTHERS_AT_ONCE = 8  # requests other than these, whose replies can be large
+_ANY_NUMBER_AT_ONCE = m.Build, m.Claim, m.Deliver, m.GetDriverFiles, m.GetStats, m.Stop
 
 
 @functools.cache
 def _welcome() -> m.Welcome:
     variables = {name: compilers.get(name).variables for name in compilers.names()}
-    return m.Welcome(m.PROTOCOL_VERSION, __version__, os.getpid(), variables, ("step", "verbatim"))
+    return m.Welcome(
+        m.PROTOCOL_VERSION, __version__, os.getpid(), variables, ("step", "verbatim", "claim")
+    )
 
 
 def _over(what: str, key: str) -> UnavailableError:
@@ -96,6 +99,10 @@ class Exchange(Caller):
 
     def hold(self, size: int) -> None:
         self.size += size
+
+    @property
+    def is_connected(self) -> bool:
+        return not self._connection.is_closed
 
     def abandon(self) -> None:
         """Its connection is gone, and has given back what it held."""
@@ -161,6 +168,10 @@ class Connection(asyncio.Protocol):
     @property
     def busy(self) -> bool:
         return any(not isinstance(each.request, m.Stop) for each in self.open.values())
+
+    @property
+    def is_closed(self) -> bool:
+        return self._transport.is_closing()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
@@ -274,7 +285,7 @@ class Connection(asyncio.Protocol):
         else:
             exchange = self.open[request_id] = Exchange(self, request_id, message)
             # A hit never waits, and is answered here and now.
-            start = run_eagerly if isinstance(message, m.Build) else asyncio.create_task
+            start = run_eagerly if isinstance(message, m.Build | m.Claim) else asyncio.create_task
             if task := start(self._answer(request_id, exchange)):
                 exchange.run_in(task)
                 self._server.request_opened()
@@ -299,7 +310,7 @@ class Connection(asyncio.Protocol):
 
     async def _answer(self, request_id: int, exchange: Exchange) -> None:
         try:
-            if isinstance(exchange.request, m.Build | m.GetDriverFiles | m.GetStats | m.Stop):
+            if isinstance(exchange.request, _ANY_NUMBER_AT_ONCE):
                 await exchange.tell(await self._reply(exchange))
             else:
                 async with self._turns:

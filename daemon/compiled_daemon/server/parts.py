@@ -25,6 +25,7 @@ from compiled_daemon.handlers.build import BuildHandlers
 from compiled_daemon.handlers.caches import CacheHandlers
 from compiled_daemon.handlers.export_bundle import ExportHandler
 from compiled_daemon.handlers.import_bundle import ImportHandler
+from compiled_daemon.handlers.made import MadeHandlers
 from compiled_daemon.handlers.pins import PinHandlers
 from compiled_daemon.handlers.service import ServiceHandlers
 from compiled_daemon.handlers.sharing import SharingHandlers
@@ -138,7 +139,10 @@ class Parts:
         exports = ExportHandler(config, inventory, routines, user_data, binaries, recipes, filler)
         imports = ImportHandler(config, folders, inventory, user_data, binaries, recipes)
         service = ServiceHandlers(self.status, inventory, self.shutdown)
+        self.made = made = MadeHandlers(config, binaries, tier, misses, counters, self.shutdown)
         self.handlers: Handlers = {
+            m.Claim: made.claim,
+            m.Deliver: made.deliver,
             m.Build: builds.build,
             m.GetDriverFiles: builds.driver_files,
             m.Report: builds.report,
@@ -175,6 +179,7 @@ class Parts:
     async def close(self) -> None:
         await self.background.cancel()
         await self._filler.tasks.cancel()
+        await self.made.tasks.cancel()
         self._pool.close()
         await self.flights.cancel()
         for part in self._overflow, self.tier:

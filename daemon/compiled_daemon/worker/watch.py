@@ -33,6 +33,32 @@ def _state_of(pid: int | str) -> _State:
     return _State()
 
 
+class TreeState(NamedTuple):
+    gone: bool
+    stopped: bool
+    cpu_seconds: float
+
+
+def tree_state(pid: int) -> TreeState | None:
+    """Describes a process, with the CPU time of all that it has started. None if it is hidden."""
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return TreeState(True, False, 0)
+    except PermissionError:  # It is another user's.
+        pass
+    if not os.access(f"/proc/{pid}/stat", os.R_OK):
+        return None
+    family = [str(pid)]
+    for each in family:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{each}/task"):
+                family += Path(f"/proc/{each}/task/{thread}/children").read_text().split()
+    states = list(map(_state_of, family))
+    is_zombie = not states[0].resident
+    return TreeState(is_zombie, states[0].stopped, sum(each.cpu_seconds for each in states))
+
+
 class Watch:
     def __init__(self, pid: int, limits: Limits, *, building: bool, background: bool) -> None:
         self.resident = 0  # the worker's own memory, at the latest look

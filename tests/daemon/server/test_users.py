@@ -66,6 +66,17 @@ print(json.dumps(result))
     return json.loads(daemon.python(script, **variables))
 
 
+def test_what_a_user_made_is_served_to_no_other(shared, tmp_path):
+    make = "result = client.get_or_make('key', lambda: b'{}').decode()"
+    for account in "nobody", "daemon", "nobody":
+        assert acting(shared, account, make.format(account)) == account
+    assert shared.client.get_or_make("key", lambda: b"owner") == b"owner"
+    assert acting(shared, "daemon", make.format("again")) == "daemon"
+    served = [shared.client.get(each.digest) for each in shared.client.entries()]
+    assert len(served) == 3 and [each.binary for each in served if each] == [b"owner"]
+    assert shared.client.export_bundle(tmp_path / "bundle").binaries == 1
+
+
 def private(daemon, account, name, text):
     file = write(daemon.folder / account / name, text)
     for path in file, file.parent:

@@ -1,6 +1,6 @@
 /* Asks the dynamic linker what a symbol would be without the layer. */
-#ifndef COMPILED_RTC_LINKER_H
-#define COMPILED_RTC_LINKER_H
+#ifndef COMPILED_LINKER_H
+#define COMPILED_LINKER_H
 
 #include <limits.h> /* for __GLIBC__ */
 #include <stdbool.h>

@@ -1,0 +1,1 @@
+"""Adapters for compilers that live in the application. The layer carries them there."""

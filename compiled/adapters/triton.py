@@ -1,0 +1,328 @@
+"""Shares what Triton's back end makes of a kernel between processes.
+
+The layer holds this file, and runs it in an application's Python when that begins to import Triton.
+So it uses only the standard library of Python 3.10, and reaches the daemon through the layer.
+
+Triton's front end always runs, and its IR is the heart of the key. The stages after it are replaced
+by ones that return stored results. Triton itself then writes those to its cache, through whichever
+manager the application has chosen.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import json
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Stage = Callable[[Any, dict[str, Any]], Any]
+
+_FORMAT = 1
+_OLDEST, _NEWEST = (3, 6), (3, 9)
+_COMPILER = "triton.compiler.compiler"
+_BACKENDS = ("triton.backends.nvidia.compiler", "triton.backends.amd.compiler")
+# How the names of the variables that can steer the stages begin, and of those that do not.
+_STEERING = (
+    *("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "PTXAS_", "AMDGCN_", "USE_IR_", "STORE_TMEM_"),
+    *("DISABLE_LLVM_", "DISABLE_MMA_", "DISABLE_PTXAS_", "DISABLE_FAST_", "ALLOW_LHS_"),
+)
+_NEUTRAL = (
+    *("TRITON_CACHE_", "TRITON_HOME", "TRITON_REMOTE_CACHE_", "TRITON_REDIS_", "TRITON_PRINT_"),
+    *("TRITON_PTXAS_", "TRITON_CUOBJDUMP_", "TRITON_NVDISASM_", "TRITON_CUPTI_", "TRITON_CUDA"),
+    *(
+        "TRITON_LIBCUDA_",
+        "TRITON_LIBHIP_",
+        "TRITON_LIBDEVICE_",
+        "TRITON_DUMP_DIR",
+        "TRITON_OVERRIDE_DIR",
+    ),
+)
+# A variable with one of these in its name makes the stages print, or use files that no key covers.
+_ACTING = (
+    *("DUMP", "DIAGNOSTICS", "TIMING", "LLVM_DEBUG", "REPRODUCER", "PLUGIN_PATH", "SWAP_MIR"),
+    *("KERNEL_OVERRIDE", "USE_IR_LOC", "ALWAYS_COMPILE", "ENABLE_ASAN"),
+)
+
+
+@functools.cache
+def _layer() -> ctypes.CDLL:
+    layer = ctypes.CDLL(None)
+    layer.compiled_claim.restype = ctypes.c_void_p
+    layer.compiled_finish.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t
+    return layer
+
+
+def _report(reason: str, detail: str) -> None:
+    _layer().compiled_report(reason.encode(), detail.encode(errors="replace"))
+
+
+def _get_or_make(key: object, name: str, device: str, make: Callable[[], bytes]) -> bytes:
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=repr).encode()).digest()
+    found, size, made = ctypes.c_void_p(), ctypes.c_size_t(), None
+    labels = (each[:200].encode(errors="replace") for each in (name, device))
+    claim = _layer().compiled_claim(digest, b"triton", *labels, *map(ctypes.byref, (found, size)))
+    try:
+        if found.value:
+            return ctypes.string_at(found.value, size.value)
+        made = make()
+        return made
+    finally:
+        _layer().compiled_finish(claim, made, len(made or b""))
+
+
+def _variables() -> dict[str, str]:
+    """A knob that is set in Python sets its variable too."""
+    items = dict(os.environ).items()
+    return {n: v for n, v in items if n.startswith(_STEERING) and not n.startswith(_NEUTRAL)}
+
+
+def _obstacle(backend: Any, options: Any) -> tuple[str, str] | None:
+    """Returns the reason and the words for leaving a compile to Triton, if there is one."""
+    from triton import knobs
+
+    kind = type(backend)
+    if kind.__module__ not in _BACKENDS:
+        return "triton-backend", f"Triton's back end {kind.__module__} is not known"
+    for name, value in _variables().items():
+        if any(word in name for word in _ACTING) and value.lower() not in ("", "0", "false", "off"):
+            return "environment", f"{name} makes Triton print, read files or always compile"
+    if (
+        knobs.compilation.override
+        or knobs.compilation.always_compile
+        or knobs.compilation.use_ir_loc
+    ):
+        return "environment", "one of Triton's knobs makes it read files or always compile"
+    hooks = (
+        knobs.runtime.add_stages_inspection_hook,
+        getattr(options, "ir_override", None),
+        getattr(options, "instrumentation_mode", None),
+        getattr(kind, "instrumentation", None),
+        getattr(sys.modules.get("triton._instrumentation"), "_callbacks", None),
+    )
+    if any(hooks) or _is_patched(kind, backend):
+        return (
+            "triton-hook",
+            "the application has changed, replaced or instrumented Triton's stages",
+        )
+    return None
+
+
+def _is_patched(kind: type, backend: Any) -> bool:
+    """Whether a function of the back end comes from outside Triton and the standard library."""
+    homes = sys.modules["triton"].__path__[0], os.path.dirname(os.__file__)
+    parts = (
+        *vars(kind).values(),
+        *vars(backend).values(),
+        *vars(sys.modules[kind.__module__]).values(),
+    )
+    for part in parts:
+        function = (
+            getattr(part, "__func__", part) if not isinstance(part, types.ModuleType) else None
+        )
+        if isinstance(function, types.FunctionType) and function.__globals__ is not globals():
+            file = function.__code__.co_filename
+            is_standard = file.startswith(homes[1]) and "-packages" not in file
+            if not (file.startswith(homes[0] + "/") or is_standard):
+                return True
+    return False
+
+
+def _content(path: str) -> str:
+    status = os.stat(path)
+    return _hashed(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.cache
+def _hashed(path: str, *_: int) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _key(backend: Any, stages: list[str], text: str, metadata: dict[str, Any]) -> object:
+    """`metadata` has the target, the options and the variables that Triton's own key covers."""
+    import shutil
+
+    from triton import knobs
+    from triton.runtime.cache import triton_key
+
+    module, tools = sys.modules[type(backend).__module__], []
+    if hasattr(module, "get_ptxas"):
+        ptxas = module.get_ptxas(backend.target.arch).path
+        tools.append(shutil.which(ptxas) or ptxas)
+    if hasattr(module, "get_amd_codegen_path"):
+        tools.append(module.get_amd_codegen_path())
+    libraries = {name: _content(path) for name, path in metadata.get("extern_libs") or ()}
+    settings = metadata | {"hash": None, "extern_libs": libraries}
+    # These have no variable if Triton was told not to pass knobs on to the environment.
+    chosen = [vars(getattr(knobs, each)) for each in ("language", "nvidia", "amd", "compilation")]
+    plain = [{n: v for n, v in each.items() if isinstance(v, str | int)} for each in chosen]
+    identity = triton_key(), backend.hash(), list(map(_content, tools))
+    return _FORMAT, identity, settings, _variables(), plain, stages, text
+
+
+def _run(stages: dict[str, Stage], module: Any, metadata: dict[str, Any]) -> bytes:
+    """Returns a line of JSON that describes the stages' results, and then those results."""
+    before = {name: repr(value) for name, value in metadata.items()}
+    results: list[tuple[str, bool, bytes]] = []
+    for name, stage in stages.items():
+        module = stage(module, metadata)
+        is_text = not isinstance(module, bytes)  # The next stage changes an IR module in place.
+        results.append((name, is_text, str(module).encode() if is_text else module))
+    added = {name: value for name, value in metadata.items() if before.get(name) != repr(value)}
+    sizes = [(name, is_text, len(content)) for name, is_text, content in results]
+    head = json.dumps([added, sizes], default=vars).encode()
+    return b"".join((head, b"\n", *(content for *_, content in results)))
+
+
+def _unpack(packed: bytes, metadata: dict[str, Any]) -> Iterator[tuple[str, str | bytes]]:
+    head, _, rest = packed.partition(b"\n")
+    added, sizes = json.loads(head)
+    metadata.update(added)
+    for name, is_text, size in sizes:
+        yield name, rest[:size].decode() if is_text else rest[:size]
+        rest = rest[size:]
+
+
+def _share(backend: Any, stages: dict[str, Stage], options: Any) -> None:
+    """Replaces the stages. The first that Triton calls gets the results of all that remain."""
+    if obstacle := _obstacle(backend, options):
+        _report(*obstacle)
+        return
+    real, results = dict(stages), dict[str, Any]()
+
+    def stage(name: str, module: Any, metadata: dict[str, Any]) -> Any:
+        if not results:
+            remaining = dict(list(real.items())[list(real).index(name) :])
+            text, make = str(module), functools.partial(_run, remaining, module, metadata)
+            try:
+                key = _key(backend, list(remaining), text, metadata)
+            except Exception as error:
+                _report("triton-key", f"no key could be made for a Triton kernel: {error!r}")
+                packed = make()
+            else:
+                kernel = text.partition("tt.func public @")[2].partition("(")[0]
+                packed = _get_or_make(key, kernel, str(options.arch), make)
+            results.update(_unpack(packed, metadata))
+        return results[name]
+
+    stages.update({name: functools.partial(stage, name) for name in real})
+
+
+def _foreign_values(kernel: Any, seen: set[object]) -> Iterator[str]:
+    """Yields what a kernel may read as attributes of other modules, classes or objects.
+
+    Triton's own key misses these, and its cache would answer before any stage is called.
+    """
+    from triton.language import constexpr, dtype
+
+    function = getattr(kernel, "fn", None)
+    if not isinstance(function, types.FunctionType) or id(kernel) in seen:
+        return
+    seen.add(id(kernel))
+    if (function.__module__ or "").partition(".")[0] in ("triton", "torch"):
+        return
+    names = function.__code__.co_names
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    holders = [("", function.__globals__[n]) for n in names if n in function.__globals__]
+    holders += (("", each) for each in cells)
+    for path, holder in holders:
+        if isinstance(holder, constexpr | dtype | int | float | str | tuple):
+            yield from [f"{path}={holder!r}"] if path else ()
+        elif hasattr(holder, "cache_key"):
+            yield from [f"{path}={holder.cache_key}"] if path else ()
+            yield from _foreign_values(holder, seen)
+        elif (id(holder), id(kernel)) not in seen and not _is_tritons(holder):
+            seen.add((id(holder), id(kernel)))
+            own = {**vars(type(holder)), **getattr(holder, "__dict__", {})}
+            holders += ((f"{path}.{n}", own[n]) for n in names if n in own)
+
+
+def _is_tritons(holder: object) -> bool:
+    name = holder.__name__ if isinstance(holder, types.ModuleType) else type(holder).__module__
+    return name.partition(".")[0] in ("triton", "torch")
+
+
+def _adapt(compiler: Any) -> None:
+    version = str(getattr(compiler, "__version__", "of an unknown version"))
+    numbers = tuple(int(each) for each in version.split(".")[:2] if each.isdigit())
+    make_backend, is_known = compiler.make_backend, _OLDEST <= numbers <= _NEWEST
+
+    @functools.cache
+    def prepare(kind: Any) -> None:
+        if not is_known:
+            known = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
+            _report("triton-version", f"Triton {version} is left alone; {known} are served")
+            return
+        add_stages = kind.add_stages
+
+        def add_shared_stages(
+            self: Any, stages: dict[str, Stage], options: Any, *rest: Any
+        ) -> None:
+            add_stages(self, stages, options, *rest)
+            _share(self, stages, options)
+
+        kind.add_stages, kind.stages_before_sharing = add_shared_stages, add_stages
+
+    @functools.wraps(make_backend)
+    def make_prepared_backend(*arguments: Any, **named: Any) -> Any:
+        backend = make_backend(*arguments, **named)
+        with _preparing:
+            prepare(backend.__class__)
+        return backend
+
+    def get_wider_key(source: Any, *arguments: Any, **named: Any) -> Any:
+        key = get_cache_key(source, *arguments, **named)
+        with contextlib.suppress(Exception):
+            return key + "".join(_foreign_values(getattr(source, "fn", None), set()))
+        return key
+
+    compiler.make_backend = make_prepared_backend
+    if is_known:
+        get_cache_key, compiler.get_cache_key = compiler.get_cache_key, get_wider_key
+
+
+_preparing = threading.Lock()
+
+
+class _Finder:
+    """Adapts Triton's compiler as soon as that module has run."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name != _COMPILER:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        if spec:
+            spec.loader = _Loader(spec.loader)
+        return spec
+
+
+class _Loader:
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._real
+        self._real.exec_module(module)
+        if hasattr(module, "make_backend"):
+            _adapt(module)
+        else:
+            _report("triton-version", "this Triton is not known, and is left alone")
+
+
+if __name__ == "_compiled_triton":
+    sys.meta_path.insert(0, _Finder())

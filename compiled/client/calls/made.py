@@ -1,0 +1,66 @@
+"""The call for values that the caller makes itself."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+
+from compiled.base import settings
+from compiled.base.text import encodable
+from compiled.client import calls
+from compiled.client.base import BaseClient
+from compiled.client.calls import Ask, Steps, Work
+from compiled.errors import RequestError, UnavailableError
+from compiled.protocol import messages as m
+
+Make = Callable[[], bytes | bytearray | memoryview | Awaitable[bytes]]
+_held: ContextVar[tuple[int, ...]] = ContextVar("leases", default=())
+
+
+def get_or_make(
+    client: BaseClient, key: str | bytes, make: Make, *, name: str = ""
+) -> Steps[bytes]:
+    """Return the bytes that are stored under `key`, or else those that `make()` returns.
+
+    Of all callers with one key, one runs `make` while the others wait. The key must cover all that
+    the result depends on. `name` labels the entry in listings. Without a daemon, `make` just runs.
+    `AsyncClient` runs `make` on a thread, and awaits its result if that is awaitable.
+    """
+    if not isinstance(key, str | bytes):
+        raise RequestError(f"the key must be str or bytes, not {type(key).__name__}")
+    if not callable(make):
+        raise RequestError(f"`make` must be a function, not {type(make).__name__}")
+    text = key.encode(errors="surrogatepass") if isinstance(key, str) else key
+    claim = m.Claim(hashlib.sha256(text).digest(), name=encodable(name)[:200], within=_held.get())
+    reply: m.Reply = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
+    if not settings.disabled():
+        (reply,) = yield Ask([claim])
+    if isinstance(reply, m.Built):
+        return reply.binary
+    if isinstance(reply, m.Failure) and (client.policy.fallback or reply.reason == "nested"):
+        return (yield from _made(make))
+
+    lease, started = calls.expect(reply, m.Granted).lease, time.monotonic()
+    outer = _held.get()
+    _held.set((*outer, lease))
+    try:
+        value = yield from _made(make)
+    except GeneratorExit:
+        raise
+    except BaseException:
+        yield Ask([m.Deliver(claim, lease)], may_start=False)
+        raise
+    finally:
+        _held.set(outer)
+    # A value that cannot be stored is still the caller's result.
+    yield Ask([m.Deliver(claim, lease, value, time.monotonic() - started)])
+    return value
+
+
+def _made(make: Make) -> Steps[bytes]:
+    value = yield Work(make, may_await=True)
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"`make` must return bytes, not {type(value).__name__}")
+    return bytes(value)

@@ -1,0 +1,172 @@
+"""Unmodified Triton, in an environment that has nothing of ours."""
+
+import os
+import shutil
+import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, linked_environment, require, wait_until, write
+
+VERSIONS = "3.6", "newest"
+
+
+class Application:
+    def __init__(self, daemon, folder, version):
+        home = Path(os.environ.get("COMPILED_TEST_TRITON", "/nowhere"), version)
+        require(home.exists(), f"COMPILED_TEST_TRITON names no folder with {version} in it")
+        self.daemon, self.folder = daemon, folder
+        self.python, self.site = linked_environment(folder / "environment", packages=False)
+        write(self.site / "triton.pth", f"{home}\n")
+        self.settle(1)
+
+    def settle(self, value, more=""):
+        shutil.rmtree(self.site / "__pycache__", ignore_errors=True)
+        text = f"import triton.language as tl\nN = tl.constexpr({value})\n{more}"
+        write(self.site / "settings.py", text)
+
+    def _run(self, run, numbers, flags=("-I",), **variables):
+        variables.setdefault("TRITON_CACHE_DIR", tempfile.mkdtemp(dir=self.folder))
+        program = ROOT / "tests/programs/triton_kernels.py"
+        said = run(self.python, *flags, program, *numbers, PYTHONPATH=None, **variables).stdout
+        return [line for line in said.splitlines() if line.startswith("result")]
+
+    def served(self, *numbers, **variables):
+        return self._run(self.daemon.serve, numbers, **variables)
+
+    def direct(self, *numbers, **variables):
+        return self._run(self.daemon.direct, numbers, **variables)
+
+
+@pytest.fixture(params=VERSIONS)
+def any_triton(request, daemon, tmp_path):
+    return Application(daemon, tmp_path, request.param)
+
+
+@pytest.fixture
+def triton(daemon, tmp_path):
+    return Application(daemon, tmp_path, "3.6")
+
+
+@pytest.mark.parametrize("target", ["cuda", "hip"])
+def test_same_files_with_and_without_us(daemon, any_triton, target):
+    expected = any_triton.direct(1, 2, TARGET=target)
+    assert len(set(expected)) == 2 and expected[0].endswith(" 6")
+    assert [any_triton.served(1, 2, TARGET=target) for _ in range(2)] == [expected] * 2
+    assert daemon.counted("requests", "compiles", "hits") == (4, 2, 2)
+    assert {(each.backend, each.kernels) for each in daemon.client.entries()} == {
+        ("triton", ("fill",))
+    }
+
+
+def test_eight_processes_compile_once(daemon, triton):
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(lambda _: triton.served(1, 2), range(8)))
+    assert results == [triton.direct(1, 2)] * 8
+    assert daemon.counted("requests", "compiles") == (16, 2)
+
+
+def test_constant_in_another_module_gives_new_code(any_triton, tmp_path):
+    """Even in one and the same cache of Triton's, which by itself may give the old code."""
+    same = {"TRITON_CACHE_DIR": tmp_path / "same"}
+    first = any_triton.served(1, **same)
+    any_triton.settle(2)
+    assert any_triton.served(1) == any_triton.served(1, **same) == any_triton.direct(1) != first
+
+
+def test_variables_and_ptxas_are_in_the_key(daemon, triton, tmp_path):
+    (ptxas,) = Path((triton.site / "triton.pth").read_text().strip()).rglob("bin/ptxas")
+    other = write(tmp_path / "ptxas", f'#!/bin/sh\nexec {ptxas} --opt-level 1 "$@"')
+    other.chmod(0o755)
+    triton.served(1)
+    for variables in {"TRITON_DISABLE_LINE_INFO": 1}, {"TRITON_PTXAS_PATH": other}:
+        assert triton.served(1, **variables) == triton.direct(1, **variables)
+    assert daemon.counted("compiles", "hits") == (3, 0)
+
+
+def test_failing_kernel_strands_nobody(daemon, triton):
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(lambda _: triton.served(13, 1), range(3)))
+    assert results == [triton.direct(13, 1)] * 3 and results[0][0] == "result PTXASError"
+    assert daemon.counted("failures", "compiles") == (3, 1)
+
+
+def test_killed_holder_strands_nobody(daemon, triton, tmp_path):
+    """The holder stands still in its first stage, and has a fork that keeps its socket open."""
+    stall = f"""
+import os, sys, time
+def stall(frame, event, _):
+    if frame.f_code.co_name == "make_ttir" and "STALL" in os.environ:
+        if child := os.fork():
+            open("{tmp_path}/pids", "w").write(f"{{os.getpid()}} {{child}}")
+        os.close(1), os.close(2), time.sleep(100), os._exit(0)
+sys.setprofile(stall)
+"""
+    triton.settle(1, stall)
+    pids = write(tmp_path / "pids", "")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(triton.served, 1, STALL=1, status=-signal.SIGKILL)
+        holder, child = map(int, wait_until(pids.read_text).split())
+        heir = threads.submit(triton.served, 1)
+        wait_until(lambda: daemon.counted("requests") == 2)
+        os.kill(holder, signal.SIGKILL)
+        assert heir.result() == triton.direct(1)
+        os.kill(child, signal.SIGKILL)
+    assert daemon.last_cause() == f"process {holder} has left"
+
+
+def test_own_cache_manager_and_sitecustomize_keep_working(daemon, triton, tmp_path):
+    manager = """
+from triton.runtime.cache import FileCacheManager
+class Own(FileCacheManager):
+    def put(self, data, filename, binary=True):
+        print("result put", filename)
+        return super().put(data, filename, binary)
+"""
+    write(triton.site / "own.py", manager)
+    write(triton.site / "sitecustomize.py", "print('result customized')")
+    own = {"TRITON_CACHE_MANAGER": "own:Own", "flags": ["-E", "-P"]}
+    expected = triton.direct(1, **own)
+    assert expected[0] == "result customized" and "result put fill.cubin" in expected
+    assert [triton.served(1, **own) for _ in range(2)] == [expected] * 2
+    assert daemon.counted("hits") == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("import os; os.environ['MLIR_ENABLE_DUMP'] = '1'", "MLIR_ENABLE_DUMP"),
+        (
+            "from triton.backends.nvidia.compiler import CUDABackend as B\nreal = B.make_ptx\n"
+            "B.make_ptx = lambda *arguments: real(*arguments) + '// mine'",
+            "has changed",
+        ),
+    ],
+    ids=["dump", "patched"],
+)
+def test_what_no_key_covers_is_left_to_triton(daemon, triton, change, cause):
+    triton.settle(1, change)
+    assert triton.served(1) == triton.direct(1)
+    assert daemon.counted("requests") == 0 and cause in daemon.last_cause()
+
+
+def test_unknown_triton_is_left_alone(daemon, triton):
+    home = Path((triton.site / "triton.pth").read_text().strip())
+    copy = triton.site / "triton"
+    shutil.copytree(
+        home / "triton", copy, copy_function=os.symlink, ignore=lambda *_: ["__pycache__"]
+    )
+    text = (copy / "__init__.py").read_text().replace("'3.6.0'", "'4.0.0'")
+    (copy / "__init__.py").unlink()
+    write(copy / "__init__.py", text)
+    assert triton.served(1) == triton.direct(1)
+    assert daemon.counted("requests") == 0
+    assert "Triton 4.0.0 is left alone" in daemon.cli("why").stdout
+
+
+def test_without_a_daemon_triton_compiles(new_daemon, tmp_path):
+    triton = Application(new_daemon(start=False), tmp_path, "3.6")
+    assert triton.served(1) == triton.direct(1) != []
