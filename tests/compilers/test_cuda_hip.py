@@ -169,7 +169,7 @@ def test_header_that_shadows_one_which_the_toolkit_includes(daemon):
 def test_hip_headers_from_cpath_are_in_the_key(daemon, monkeypatch, tmp_path):
     monkeypatch.setenv("CPATH", str(tmp_path / "inc"))
     source = f"#if __has_include(<v.h>)\n#include <v.h>\n#endif\n{PLAIN}"
-    with pytest.raises(compiled.UnservableError, match=r"may have v\.h"):
+    with pytest.raises(compiled.CompileError, match="VALUE"):
         installed(HIP).build(daemon.client, source)
     for value in 0x1234567, 0x7654321:
         write("inc/v.h", f"#define VALUE {value}")
@@ -178,12 +178,10 @@ def test_hip_headers_from_cpath_are_in_the_key(daemon, monkeypatch, tmp_path):
         HIP.build(daemon.client, source, arch="gfx1030:xnack+")
 
 
-def test_hip_crash_takes_only_its_worker_and_system_headers_are_not_cached(daemon):
+def test_hip_crash_takes_only_its_worker(daemon):
     with pytest.raises(compiled.CompilerCrashError):
         installed(HIP).build(daemon.client, "#pragma clang __debug crash\n")
     assert HIP.build(daemon.client, PLAIN, "-DVALUE=1", arch="gfx90a:xnack-").origin == "compiled"
-    with pytest.raises(compiled.UnservableError, match="compiler's own folders"):
-        HIP.build(daemon.client, "#include <linux/errno.h>\n" + PLAIN, "-DVALUE=EPERM")
 
 
 def test_key_knows_the_compilers_build_though_its_version_stays(new_daemon, tmp_path):

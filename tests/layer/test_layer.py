@@ -256,7 +256,7 @@ def test_clean_under_sanitizers(daemon, c_program, tmp_path):
             "compiled/layer" not in result.stderr
             and "AddressSanitizer: " not in result.stderr.partition("LeakSanitizer")[0]
         )
-    assert daemon.counted("compiles") == 3
+    assert daemon.counted("compiles") == 10
 
 
 def test_reply_parser_survives_mutations(c_program, tmp_path):

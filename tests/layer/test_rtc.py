@@ -60,7 +60,8 @@ def same_both_ways(daemon, source, name, *options, way="ctypes", **variables):
 
 
 @pytest.mark.parametrize("compiler", ["newest", "12.8", "hip"])
-def test_every_call_of_a_linked_program(daemon, c_program, compiler):
+def test_every_call_of_a_linked_program(new_daemon, c_program, compiler):
+    daemon = new_daemon()
     program, builds = c_program("rtc_calls.c", *linking(compiler)), 2 if compiler == "hip" else 9
     expected = comparable(daemon.direct(program, "usual"))
     assert "  fill<int>: 0 _Z4fillIiEvPT_" in expected

@@ -135,8 +135,10 @@ def test_device_keeps_its_kind():
     assert binary_digest(recorded["kind"], [], plain["job"]) == plain["binary"]
 
 
+# A source with __FILE__ is observed today. test_side_by_side shows that its old entry is a hit.
 @pytest.mark.parametrize(
-    "name", [n for n, c in cases.CASES.items() if "backend" not in c.arguments]
+    "name",
+    [n for n, c in cases.CASES.items() if "backend" not in c.arguments and n != "file macro"],
 )
 def test_program_keeps_its_key(daemon, name):
     """The driver may be another than the fixtures', so the key is worked out for this one."""

@@ -42,7 +42,7 @@ def stop(client: BaseClient) -> Steps[None]:
 
 
 def prewarm_recorded(
-    client: BaseClient, *, architectures: Sequence[str] = (), on_progress: OnProgress | None = None
+    client: BaseClient, *, on_progress: OnProgress | None = None, architectures: Sequence[str] = ()
 ) -> Steps[list[Outcome]]:
     """Build for today's devices what was asked for before, the most used first.
 

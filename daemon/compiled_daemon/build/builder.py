@@ -220,6 +220,8 @@ class Builder:
             async with self._turn(order, ticket, may_use_dask):
                 if entry := self._binaries.in_memory(order.digest):  # from the other kind of export
                     return entry, "joined"
+                if is_open and (found := await self._observed.in_stores(order)):
+                    return found[1], "joined"  # A caller with other folders was ahead in the queue.
                 lease: Lease | None = Lease()
                 if tier and patience > 0:
                     lease = await tier.claim(order.digest, is_open=is_open)

@@ -122,10 +122,10 @@ def test_daemon_under_tighter_limits_blames_no_source(new_daemon):
 
 def test_daemon_with_little_memory_blames_no_cuda_source(new_daemon):
     require_compiler("cuda")
-    daemon = new_daemon(start=False).start("prlimit", "--data=900000000")
-    macros = "".join(f"#define M{n + 1} M{n}, M{n}\n" for n in range(25))
+    daemon = new_daemon(start=False).start("prlimit", "--data=300000000")
+    macros = "".join(f"#define M{n + 1} M{n}, M{n}\n" for n in range(22))
     with pytest.raises(compiled.UnservableError, match="tighter `ulimit -d`"):
-        source = f"#define M0 1\n{macros}__device__ char table[] = {{M25}};"
+        source = f"#define M0 1\n{macros}__device__ char table[] = {{M22}};"
         daemon.client.compile(source, backend="cuda", arch="sm_90")
 
 

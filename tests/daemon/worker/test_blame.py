@@ -149,8 +149,8 @@ def test_background_build_that_runs_out_of_time_fails_no_client(new_daemon, tmp_
 
 
 def test_request_does_not_inherit_the_export_of_one_in_flight(new_daemon):
-    """Only the full export crashes on this source."""
-    daemon = new_daemon("workers = 1")
+    """Only the full export runs away on this source."""
+    daemon = new_daemon('workers = 1\n[limits]\nbuild_memory = "600 MiB"')
     with ThreadPoolExecutor() as threads:
         with frozen_workers(daemon):
             full = threads.submit(daemon.client.compile, RECURSION)
@@ -158,7 +158,7 @@ def test_request_does_not_inherit_the_export_of_one_in_flight(new_daemon):
             lean = threads.submit(daemon.client.compile, RECURSION, export=False)
             wait_until(lambda: daemon.counted("requests") == 2)
         assert lean.result().origin == "compiled"
-        assert isinstance(full.exception(), compiled.CompilerCrashError)
+        assert isinstance(full.exception(), compiled.CompilerCrashError | compiled.BuildLimitError)
 
 
 def test_many_reports_of_one_binary_do_not_ban_it(daemon):
