@@ -150,7 +150,7 @@ def test_background_build_that_runs_out_of_time_fails_no_client(new_daemon, tmp_
 
 def test_request_does_not_inherit_the_export_of_one_in_flight(new_daemon):
     """Only the full export runs away on this source."""
-    daemon = new_daemon('workers = 1\n[limits]\nbuild_memory = "600 MiB"')
+    daemon = new_daemon('workers = 1\n[limits]\nbuild_memory = "600 MiB"\nworker_stall = 0')
     with ThreadPoolExecutor() as threads:
         with frozen_workers(daemon):
             full = threads.submit(daemon.client.compile, RECURSION)
