@@ -74,14 +74,17 @@ def compare(folder: Path) -> None:
             runs = [fresh_process(folder / f"{daemon}-{n}", daemon=daemon) for n in range(RUNS)]
             program = statistics.median(run.program_ms for run in runs)
             launch = statistics.median(run.launch_ms for run in runs)
-            medians[daemon, state] = program
+            medians[daemon, state] = statistics.median(r.program_ms + r.launch_ms for r in runs)
             print(
                 f"{'prewarmed' if daemon else 'no daemon':10}{state:14}"
                 f"{program:9.0f} ms{launch:11.0f} ms{program + launch:8.0f} ms"
             )
     print(f"\nEvery result on {runs[0].device} agrees with NumPy.")
     cold, warm = medians[False, "empty"], medians[True, "empty"]
-    print(f"The program took {cold:.0f} ms cold and {warm:.0f} ms warm, from the daemon.")
+    print(
+        f"With an empty driver cache, the first result took {cold:.0f} ms cold "
+        f"and {warm:.0f} ms served: {cold / warm:.0f} times sooner."
+    )
 
 
 def cli(*arguments: str) -> None:

@@ -11,13 +11,15 @@ import re
 import tempfile
 from collections.abc import Iterable, Sequence
 
-# A kernel's name is part of a path, and may be any identifier.
-_NAME = r"[\w$\x80-\U0010ffff][\w$.\x80-\U0010ffff-]*"
-_PLAIN = re.compile(rf"{_NAME}(?:/{_NAME})+")
+# A kernel's name is part of a path, and may be any identifier. A range of all characters beyond
+# ASCII would take ten milliseconds to compile, so the pattern names those that it is not.
+_LETTER = r"(?:[\w$]|[^\0-\x7f])"
+_NAME = rf"{_LETTER}(?:{_LETTER}|[.-])*+"
+_PLAIN = rf"{_NAME}(?:/{_NAME})+"
 
 
 def is_plain(path: str) -> bool:
-    return bool(_PLAIN.fullmatch(path))
+    return bool(re.fullmatch(_PLAIN, path))
 
 
 def folder(rules: Sequence[str]) -> str:

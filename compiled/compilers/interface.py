@@ -192,6 +192,17 @@ class Backend(ABC):
         """Returns the kernel whose launch code lies at `path` in a program's launch folder."""
         return None
 
+    def launch_paths(self, kernel: KernelInfo, sizes: Sequence[Sequence[int]] | None) -> list[str]:
+        """Returns where in a launch folder the code for these local sizes lies.
+
+        Without `sizes`, it is the code for the size that the kernel requires, if it does.
+        """
+        return []
+
+    def launch_folder(self, device: Device, binary: bytes) -> str:
+        """Returns the folder of its cache in which the driver keeps a binary's launch code."""
+        return ""
+
     def native_binary(self, device: Device, files: Mapping[str, bytes]) -> bytes:
         """Returns the machine code in a product's driver files, if it may replace the binary."""
         return b""

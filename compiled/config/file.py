@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tomllib
 import typing
@@ -22,6 +23,7 @@ from compiled.errors import CompiledError, ConfigError, RequestError, unknown
 from compiled.protocol.records import Routine, TuningEntry
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
+LocalSize = Annotated[tuple[Count | str, ...], msgspec.Meta(min_length=1, max_length=3)]
 Defines = dict[str, bool | int | float | str]
 
 
@@ -76,6 +78,7 @@ class RoutineTable(Table, frozen=True):
     kernels: list[str] = []
     architectures: list[str] = []
     name_expressions: list[str] = []
+    local_sizes: dict[str, tuple[LocalSize, ...]] = {}
 
 
 class TuningTable(Table, frozen=True):
@@ -100,6 +103,7 @@ class Document(Table, frozen=True):
     clblast: bool = False
     fill_driver_caches: bool = True
     native_binaries: bool = False
+    spare_worker: bool = True
     cache: Cache = Cache()
     limits: Limits = Limits()
     metrics: Metrics = Metrics()
@@ -215,6 +219,10 @@ def _routine(table: RoutineTable, folder: Path) -> Routine:
     for name in table.search:
         if name not in table.parameters:
             raise RequestError("search: " + unknown("parameter", name, table.parameters))
+    for size in itertools.chain.from_iterable(table.local_sizes.values()):
+        for each in size:
+            if isinstance(each, str) and each not in table.parameters:
+                raise RequestError("local_sizes: " + unknown("parameter", each, table.parameters))
     compiler, names = compilers.get(table.backend), tuple(map(str.encode, table.name_expressions))
     check_name_expressions(compiler, names)
     if compiler.parse(options.split(table.options)).arch:
@@ -235,6 +243,7 @@ def _routine(table: RoutineTable, folder: Path) -> Routine:
         kernels=tuple(table.kernels),
         architectures=tuple(table.architectures),
         names=names,
+        local_sizes=table.local_sizes,
     )
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from compiled import compilers
 from compiled.compilers.interface import Backend
-from compiled.compilers.scan import BOM, scan
 from compiled.errors import RequestError, unknown
 from compiled.protocol.records import PRECISIONS, File, Routine
 
@@ -66,7 +66,7 @@ def expand(
         if source and not source.endswith(b"\n"):
             source += b"\n"
         parts.append(Part(path, source.count(b"\n") + 1))
-        source += file.content.removeprefix(BOM)
+        source += file.content.removeprefix(BOM_UTF8)
 
     given = (*routine.options, *extra)
     defined = {name.decode(): value for name, value in _DEFINE.findall(b" ".join(given))}
@@ -102,6 +102,8 @@ def chosen_arch(asked: str | None, in_options: str) -> str | None:
 
 
 def check_name_expressions(compiler: Backend, names: Sequence[bytes]) -> None:
+    from compiled.compilers.scan import scan
+
     if names and not compiler.by_architecture:
         raise RequestError(f"the {compiler.name} back end has no name expressions")
     for name in names:

@@ -11,7 +11,6 @@ import pyopencl as cl
 from pyopencl._cl import _Program
 
 from compiled.compilers.opencl import SPIRV, driver, options
-from compiled.compilers.scan import scan
 from compiled.errors import CompiledError
 from compiled.opencl.inputs import Inputs
 from compiled.protocol import messages as m
@@ -166,6 +165,7 @@ def build(
 ) -> BuiltProgram:
     """Build from source, with this process's driver."""
     from compiled.client import local
+    from compiled.compilers.scan import scan
 
     request = local.resolve(request)
     source = request.source or b"\n"

@@ -99,6 +99,14 @@ class Prewarm(Request, frozen=True):
     architectures: tuple[str, ...] = ()  # in place of the routines' own, and of local GPUs
 
 
+class Loaded(Request, frozen=True):
+    """The caller has built a program from a binary of its own, and would like launch code."""
+
+    binary: bytes
+    device: DeviceRef
+    options: bytes = b""
+
+
 class GetDriverFiles(Request, frozen=True):
     """Files for the caller's driver cache, which go with a binary that it was served.
 

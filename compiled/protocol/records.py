@@ -125,6 +125,8 @@ class Routine(Record, frozen=True):
     kernels: tuple[str, ...] = ()  # more kernels of the tuning database whose parameters it takes
     architectures: tuple[str, ...] = ()
     names: tuple[bytes, ...] = ()  # name expressions
+    # By kernel, the local sizes that it is launched with. A name stands for that parameter.
+    local_sizes: dict[str, tuple[tuple[int | str, ...], ...]] = {}
 
 
 class Query(Record, frozen=True):

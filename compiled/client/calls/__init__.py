@@ -75,9 +75,9 @@ def work(function: Callable[[], T]) -> Steps[T]:
 def environment(backend: str | None = None) -> tuple[bytes, ...]:
     """Returns the variables that compilers read, and those that name this process's compilers.
 
-    Only the compiler of `backend` is looked for, if that is given.
+    Only the compiler of `backend` counts, if that is given.
     """
-    items = _compiler_variables().now()
+    items = _compiler_variables(backend).now()
     if any(item.startswith(_PATHS) for item in items):
         items = tuple(map(_with_absolute_paths, items))
     for name in [backend] if backend else compilers.names():
@@ -86,8 +86,9 @@ def environment(backend: str | None = None) -> tuple[bytes, ...]:
 
 
 @functools.cache
-def _compiler_variables() -> environ.Selection:
-    return environ.Selection(compilers.all_variables())
+def _compiler_variables(backend: str | None) -> environ.Selection:
+    prefixes = compilers.get(backend).variables if backend else compilers.all_variables()
+    return environ.Selection(prefixes)
 
 
 def _with_absolute_paths(item: bytes) -> bytes:

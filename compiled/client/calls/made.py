@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -32,6 +31,8 @@ def get_or_make(
         raise RequestError(f"the key must be str or bytes, not {type(key).__name__}")
     if not callable(make):
         raise RequestError(f"`make` must be a function, not {type(make).__name__}")
+    import hashlib  # It takes milliseconds, and other calls do without it.
+
     text = key.encode(errors="surrogatepass") if isinstance(key, str) else key
     claim = m.Claim(hashlib.sha256(text).digest(), name=encodable(name)[:200], within=_held.get())
     reply: m.Reply = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))

@@ -14,7 +14,7 @@ from compiled.compilers.opencl import environment as variables
 from compiled.compilers.opencl import intel, nvidia, options, pocl
 from compiled.compilers.options import extend
 from compiled.errors import UnservableError
-from compiled.protocol.records import Device
+from compiled.protocol.records import Device, KernelInfo
 
 _PLAIN_OPTIONS = re.compile(rb"(?:(?!-I *[=-])[\w =./,+-])*")  # All drivers read these alike.
 SPIRV = (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")  # how it begins, in either byte order
@@ -111,6 +111,12 @@ class OpenCL(Backend):
     def launched_kernel(self, path: str) -> str | None:
         match = pocl.LAUNCH.fullmatch(path)
         return match[1] if match else None
+
+    def launch_paths(self, kernel: KernelInfo, sizes: Sequence[Sequence[int]] | None) -> list[str]:
+        return pocl.launch_paths(kernel, sizes)
+
+    def launch_folder(self, device: Device, binary: bytes) -> str:
+        return pocl.folder_of(binary) if pocl.runs(device) and device.type == "cpu" else ""
 
     def native_binary(self, device: Device, files: Mapping[str, bytes]) -> bytes:
         if device.platform != nvidia.PLATFORM or not files:

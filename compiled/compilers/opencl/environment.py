@@ -11,7 +11,6 @@ import os
 from compiled.compilers.interface import Environment, in_the_caller
 from compiled.compilers.nvvm import NVVM_VARIABLES
 from compiled.compilers.opencl import options, pocl
-from compiled.compilers.scan import Scan, scan
 
 # These choose the driver or its devices. The key holds what they chose, not the variables.
 _LOADING = (b"OCL_ICD_VENDORS", b"OCL_ICD_FILENAMES", b"OPENCL_VENDOR_PATH", b"LD_LIBRARY_PATH")
@@ -130,6 +129,8 @@ def steering(platform: str, is_cpu: bool, environment: Environment) -> Environme
             if item.startswith(variables) and value.lower() not in (b"", b"0", b"false"):
                 raise in_the_caller(name, why)
         if item.startswith(_EXTRA_OPTIONS):
+            from compiled.compilers.scan import Scan, scan
+
             extra = options.parse(value)
             if extra.folders or extra.unsupported or scan(value) != Scan():
                 raise in_the_caller(name, "holds options that can reach outside the snapshot")

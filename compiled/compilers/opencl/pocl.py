@@ -11,7 +11,7 @@ from pathlib import Path
 from compiled.base import libraries
 from compiled.compilers.interface import Environment
 from compiled.errors import UnservableError
-from compiled.protocol.records import Device
+from compiled.protocol.records import Device, KernelInfo
 
 PLATFORM = "Portable Computing Language"
 _VERSION = re.compile(r"(?i)\bpocl (\d+)")
@@ -65,6 +65,26 @@ def with_private_folder(binary: bytes) -> bytes:
         raise UnservableError(text, reason="environment")
     private = b"private_" + os.urandom(len(name[0])).hex().encode()
     return binary[: name.start()] + private[: len(name[0])] + binary[name.end() :]
+
+
+def folder_of(binary: bytes) -> str:
+    """Returns the folder of the cache in which this binary is unpacked, or else nothing."""
+    name = _FOLDER_NAME.search(binary, 0, 128)
+    return name[0].decode() if name else ""
+
+
+def launch_paths(kernel: KernelInfo, sizes: Sequence[Sequence[int]] | None) -> list[str]:
+    """Launches are taken to have no offset. A grid is large from 65,535 items in one dimension,
+    which is common only where there is just one."""
+    if sizes is None:
+        required = re.search(r"reqd_work_group_size\(([\d, ]+)\)", kernel.attributes)
+        sizes = [list(map(int, required[1].split(",")))] if required else []
+    paths = []
+    for size in sizes:
+        x, y, z = (*size, 1, 1)[:3]
+        for grid in ("-smallgrid", "") if y == z == 1 else ("-smallgrid",):
+            paths.append(f"{kernel.name}/{x}-{y}-{z}-goffs0{grid}/{kernel.name}.so")
+    return paths
 
 
 def cache_dir(scratch: Path) -> Path:

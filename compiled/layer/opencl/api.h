@@ -77,6 +77,10 @@ enum { CONSTANTS(X) };
 
 /* X(place in the dispatch table, result, name without "cl", parameters, arguments) */
 #define HOOKED(X)                                                                                 \
+  X(27, cl_program, CreateProgramWithBinary,                                                      \
+    (cl_context context, cl_uint count, const cl_device_id *devices, const size_t *sizes,         \
+     const unsigned char **binaries, cl_int *statuses, cl_int *status),                           \
+    (context, count, devices, sizes, binaries, statuses, status))                                 \
   X(29, cl_int, ReleaseProgram, (cl_program program), (program))                                  \
   X(30, cl_int, BuildProgram,                                                                     \
     (cl_program program, cl_uint count, const cl_device_id *devices, const char *options,         \
@@ -128,10 +132,6 @@ enum { CONSTANTS(X) };
     (cl_context context, cl_uint count, const char **strings, const size_t *sizes,                \
      cl_int *status),                                                                             \
     (context, count, strings, sizes, status))                                                     \
-  X(27, cl_program, CreateProgramWithBinary,                                                      \
-    (cl_context context, cl_uint count, const cl_device_id *devices, const size_t *sizes,         \
-     const unsigned char **binaries, cl_int *statuses, cl_int *status),                           \
-    (context, count, devices, sizes, binaries, statuses, status))                                 \
   X(28, cl_int, RetainProgram, (cl_program program), (program))
 
 /* What lies below the layer. */

@@ -3,6 +3,7 @@
 
 #include "for_real.h"
 #include "hooks.h"
+#include "own_binaries.h"
 #include "queries.h"
 #include "serve.h"
 #include "served.h"
@@ -49,7 +50,11 @@ cl_int hook_BuildProgram(const Driver *next, cl_program program, cl_uint count,
     if (!link_disabled()) served = serve(next, BUILD, program, count, devices, options, 0, NULL, NULL);
   }
   /* That includes a source with errors, so that status and log are the driver's own. */
-  if (!served) return next->BuildProgram(program, count, devices, options, notify, data);
+  if (!served) {
+    cl_int status = next->BuildProgram(program, count, devices, options, notify, data);
+    if (!status && !notify) watch_own_binary(next, program, options);
+    return status;
+  }
   announce(served, notify, data);
   return OCL_SUCCESS;
 }

@@ -4,6 +4,7 @@
 #include "driver_cache.h"
 #include "for_real.h"
 #include "hooks.h"
+#include "own_binaries.h"
 #include "queries.h"
 #include "served.h"
 
@@ -138,6 +139,7 @@ cl_int hook_EnqueueNDRangeKernel(const Driver *next, cl_command_queue queue, cl_
                                  cl_event *event) {
   Kernel *record = table_find(kernel);
   if (record) before_launch(next, record, queue, dimensions, offset, global, local);
+  else before_own_launch(next, kernel, queue, dimensions, offset, global, local);
   return next->EnqueueNDRangeKernel(queue, kernel, dimensions, offset, global, local, count, events,
                                     event);
 }

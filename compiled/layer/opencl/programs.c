@@ -4,6 +4,7 @@
 
 #include "for_real.h"
 #include "hooks.h"
+#include "own_binaries.h"
 #include "queries.h"
 #include "serve.h"
 #include "served.h"
@@ -16,7 +17,7 @@ static cl_uint references(const Driver *next, cl_program program) {
 
 cl_int hook_ReleaseProgram(const Driver *next, cl_program program) {
   Program *served = table_find(program);
-  if (!served) return next->ReleaseProgram(program);
+  if (!served) return release_own_binary(next, program), next->ReleaseProgram(program);
   /* Under the lock, so that of two releases at once exactly one sees that it is the last. */
   table_lock();
   bool last = references(next, program) == 1;

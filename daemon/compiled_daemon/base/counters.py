@@ -17,6 +17,7 @@ class Counters:
     misses: int = 0
     compiles: int = 0
     launch_compiles: int = 0
+    launches_compiled_by_callers: int = 0
     failures: int = 0
     passed_through: int = 0
     program_hits: int = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -20,10 +20,12 @@ from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.build.queues import Queues, Ticket
-from compiled_daemon.model.entry import Entry
+from compiled_daemon.model.caller import Caller
+from compiled_daemon.model.entry import Entry, Meta
 from compiled_daemon.model.order import Order, Priority
 from compiled_daemon.model.target import Target
 from compiled_daemon.store.binaries import Binaries
+from compiled_daemon.store.database.recipes import Recipes
 from compiled_daemon.store.remote.tier import Tier
 from compiled_daemon.worker.messages import CompareBinaries, MakeLaunchCode
 from compiled_daemon.worker.pool import WorkerPool
@@ -52,6 +54,7 @@ class DriverCacheFiller:
         config: LiveConfig,
         folders: Folders,
         binaries: Binaries,
+        recipes: Recipes,
         pool: WorkerPool,
         queues: Queues,
         counters: Counters,
@@ -63,26 +66,73 @@ class DriverCacheFiller:
         self.tasks = Tasks()
         self._served: LRUCache[tuple[int, str], Served] = LRUCache(8192)  # by user and digest
         self._binaries = binaries
+        self._recipes = recipes
         self._pool = pool
         self._queues = queues
         self._counters = counters
         self._pending: dict[tuple[str, str], tuple[asyncio.Task[bytes], Ticket]] = {}
         self._failed: LRUCache[tuple[str, str], bool] = LRUCache(4096)
+        self._counted: LRUCache[tuple[int, str], bool] = LRUCache(4096)  # by process and path
 
     def offer(self, order: Order) -> None:
         """Notes that this user was served the binary, and so may ask for its driver files."""
         self._served[order.label.uid, order.digest] = Served.of(order)
 
-    async def files(self, uid: int, request: m.GetDriverFiles) -> list[bytes]:
+    async def offer_for_own_binary(self, order: Order) -> Entry | None:
+        """Returns the entry that holds launch code for a binary which an application has loaded
+        by itself. The binary is in its key, so it may have come from anywhere."""
+        target, (binary,) = order.target, order.job.inputs
+        if not (folder := target.backend.launch_folder(target.device, binary)):
+            return None
+        entry, _ = await self._binaries.get(order.digest)
+        if entry is None:
+            meta = Meta(
+                order.digest,
+                target.device.backend,
+                target.hardware,
+                target.device.kind,
+                labels=(order.label,),
+                launch_folder=folder,
+            )
+            theirs = await self._tier.fetch(order.digest) if self._tier else None
+            await self._binaries.add(entry := theirs or Entry(meta, binary))
+        self._binaries.used(entry, order.label)
+        self.offer(order)
+        return entry
+
+    async def prepare_launches(
+        self, order: Order, entry: Entry, paths: Iterable[str], priority: Priority
+    ) -> None:
+        """Makes the code at these paths of the entry's launch folder, and waits for it."""
+        if not self._config.now.fill_driver_caches:
+            return
+        served = Served.of(order)
+        for path in (f"{entry.meta.launch_folder}/{each}" for each in paths):
+            entry, key = self._binaries.in_memory(order.digest) or entry, (order.digest, path)
+            is_new = path not in entry.files and key not in self._pending
+            if is_new and self._may_make(served, entry, path):
+                self._start(
+                    key, served, priority, functools.partial(self._make, served, entry, path)
+                )
+            if key in self._pending:
+                self._queues.promote(self._pending[key][1], priority, order.pid)
+                await asyncio.shield(self._pending[key][0])
+
+    async def files(self, caller: Caller, request: m.GetDriverFiles) -> list[bytes]:
         """Returns the content of each path; it is empty if the caller must do without."""
-        served = self._served.get((uid, request.digest))
+        served = self._served.get((caller.uid, request.digest))
         entry = (await self._binaries.get(request.digest))[0] if served else None
         if served is None or entry is None or len(set(request.paths)) < len(request.paths):
             return [b""] * len(request.paths)
-        return [
+        contents = [
             entry.files.get(path) or await self._launch_code(served, entry, path, request.wait)
             for path in request.paths
         ]
+        for path, content in zip(request.paths, contents, strict=True):
+            if not content and (caller.pid, path) not in self._counted:
+                self._counted[caller.pid, path] = True
+                self._counters.add("launches_compiled_by_callers")
+        return contents
 
     async def _launch_code(self, served: Served, entry: Entry, path: str, wait: bool) -> bytes:
         """Returns nothing if the caller should compile by itself; the next one will find it
@@ -109,9 +159,11 @@ class DriverCacheFiller:
         name = served.target.backend.launched_kernel(
             path.removeprefix(entry.meta.launch_folder + "/")
         )
+        listed = [kernel.name for kernel in entry.meta.kernels]  # An own binary has no list.
         return (
             path.startswith(entry.meta.launch_folder + "/")
-            and any(kernel.name == name for kernel in entry.meta.kernels)
+            and name is not None
+            and (name in listed if listed else name.encode() in entry.binary)
             and is_plain(path)
             and len(entry.files) < _MOST_FILES
             and len(self._pending) < _MOST_PENDING
@@ -137,6 +189,8 @@ class DriverCacheFiller:
             return b""
         self._counters.add("launch_compiles")
         amended = await self._binaries.amend(digest, lambda now: now.with_files({path: code}))
+        if amended:
+            self.tasks.start(self._recipes.note_launches(served.uid, amended.meta))
         if amended and self._tier:
             self._tier.add_launch_code(amended)
         self._failed.pop((digest, path), None)

@@ -95,6 +95,19 @@ class Planner:
             caller, reader, routine, target, precision, extra, request.parameters
         )
 
+    async def plan_loaded(self, caller: Caller, request: m.Loaded) -> Order:
+        """Returns an order that is never built. Its entry holds the binary's launch code."""
+        backend = compilers.get("opencl")
+        target = await self._inventory.target(
+            backend, request.environment, request.device, caller, None
+        )
+        backend.check_options(target.device, request.options)
+        options = backend.parse(request.options)
+        if options.unsupported or options.debug:
+            raise UnservableError("the options are left to the driver", reason="option")
+        job = Job(backend.name, b"", options.flags, step="load", inputs=(request.binary,))
+        return await Order.of(job, target, Label(caller.uid), caller.pid)
+
     async def target_of(self, caller: Caller, request: m.Build, backend: Backend) -> Target:
         arch = request.arch
         if backend.by_architecture:

@@ -98,8 +98,24 @@ class BuildHandlers:
         ):
             raise UnservableError("the driver refused this binary before", reason="refused")
 
+    async def loaded(self, caller: Caller, request: m.Loaded) -> m.Built:
+        """Nothing is built, so this counts as no request."""
+        order = await self._planner.plan_loaded(caller, request)
+        cache = order.target.backend.driver_cache(order.target.device, request.environment)
+        wanted = cache and self._config.now.fill_driver_caches
+        if not (wanted and (entry := await self._filler.offer_for_own_binary(order))):
+            raise UnservableError("there is no launch code for this binary")
+        return m.Built(
+            order.digest,
+            "memory",
+            b"",
+            driver_cache=cache,
+            driver_files=tuple(entry.files),
+            launch_folder=entry.meta.launch_folder,
+        )
+
     async def driver_files(self, caller: Caller, request: m.GetDriverFiles) -> m.DriverFiles:
-        contents = await self._filler.files(caller.uid, request)
+        contents = await self._filler.files(caller, request)
         return m.DriverFiles(tuple(each if request.wait else b"" for each in contents))
 
     async def report(self, caller: Caller, request: m.Report) -> m.Done:

@@ -43,6 +43,12 @@ class Meta(Record, frozen=True):
     manifest: bytes = b""  # as msgpack, if the headers were observed
     listed_under: str = ""  # the digest of the same order without its headers
 
+    @property
+    def launches(self) -> tuple[str, ...]:
+        """The paths of the launch code within its folder, which hold for any version of PoCL."""
+        inside = self.launch_folder + "/"
+        return tuple(path.removeprefix(inside) for path in self.files if path.startswith(inside))
+
     def is_for(self, uid: int) -> bool:
         return self.made_by in (None, maker_of(uid))
 

@@ -25,6 +25,7 @@ class RecipeDetails(Record, frozen=True):
     kernels: tuple[str, ...]
     parameters: dict[str, int]
     renames: dict[bytes, bytes]
+    launches: tuple[str, ...] = ()  # the launch code that callers needed, by path in its folder
 
     @property
     def title(self) -> str:

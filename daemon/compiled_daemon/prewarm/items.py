@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +18,8 @@ class PrewarmItem(NamedTuple):
     outcome: Outcome
     plan: Callable[[], Awaitable[Order]] | None = None
     rank: float | None = None  # the highest goes first; by default the longest build
+    # Of a routine: its kernels get launch code for these sizes, or else for those they require.
+    local_sizes: Mapping[str, Sequence[Sequence[int | str]]] | None = None
 
 
 def title(device: Device) -> str:

@@ -85,7 +85,7 @@ class RoutineItems:
                 plan = functools.partial(
                     self._plan, caller, reader, varied, view, device, precision
                 )
-                items.append(PrewarmItem(outcome, plan))
+                items.append(PrewarmItem(outcome, plan, local_sizes=routine.local_sizes))
         return items
 
     async def _plan(

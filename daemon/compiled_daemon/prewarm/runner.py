@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from compiled.errors import CompiledError, UnservableError
 from compiled.protocol import messages as m
@@ -14,6 +14,7 @@ from compiled_daemon.build.builder import Builder
 from compiled_daemon.build.driver_files import DriverCacheFiller
 from compiled_daemon.build.misses import MissLog
 from compiled_daemon.model.caller import DAEMON, Caller
+from compiled_daemon.model.entry import Entry
 from compiled_daemon.model.order import Order, Priority
 from compiled_daemon.prewarm.items import PrewarmItem, settled
 from compiled_daemon.store.binaries import Binaries
@@ -22,6 +23,21 @@ from compiled_daemon.store.remote.tier import Tier
 
 _AT_ONCE = 128  # builds in the queues, which bounds memory and open files
 _BYTES_PER_SECOND = 100_000  # a guess at compile time that only has to rank programs
+
+
+def _declared_launches(order: Order, entry: Entry, item: PrewarmItem) -> Iterator[str]:
+    """A library such as CLBlast has dozens of kernels for each that a caller launches, so only
+    routines get launch code that nobody has needed yet."""
+    if item.local_sizes is None:
+        return
+    for kernel in entry.meta.kernels:
+        sizes = None
+        if kernel.name in item.local_sizes:
+            sizes = [
+                [order.parameters.get(n, 0) if isinstance(n, str) else n for n in size]
+                for size in item.local_sizes[kernel.name]
+            ]
+        yield from order.target.backend.launch_paths(kernel, sizes)
 
 
 class PrewarmRunner:
@@ -72,7 +88,7 @@ class PrewarmRunner:
 
         async def drain() -> None:
             for cost, index, plan in remaining:
-                await settle(index, await self._warm(plan, outcomes[index], priority, cost))
+                await settle(index, await self._warm(plan, items[index], priority, cost))
 
         await asyncio.gather(*(drain() for _ in range(_AT_ONCE)))
         if self._tier:
@@ -94,8 +110,9 @@ class PrewarmRunner:
         return self._recipes.seconds(order.job_digest) or order.job.size / _BYTES_PER_SECOND
 
     async def _warm(
-        self, plan: Order, outcome: Outcome, priority: Priority, cost: float
+        self, plan: Order, item: PrewarmItem, priority: Priority, cost: float
     ) -> Outcome:
+        outcome = item.outcome
         try:
             with self._misses.counting(DAEMON):
                 plan, entry, origin = await self._builder.obtain(plan, priority, cost=cost)
@@ -105,6 +122,10 @@ class PrewarmRunner:
                 await self._tier.offer(entry)
             if check := self._filler.check_cubin(plan, entry, priority):
                 await asyncio.shield(check)
+            if entry.meta.launch_folder:
+                learned = await self._recipes.launches(plan.label.uid, plan.job_digest)
+                paths = [*_declared_launches(plan, entry, item), *learned]
+                await self._filler.prepare_launches(plan, entry, paths, priority)
         except CompiledError as error:
             return settled(outcome, "failed", str(error))
         status = "compiled" if origin == "compiled" else "cached"

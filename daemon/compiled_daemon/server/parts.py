@@ -100,7 +100,7 @@ class Parts:
         )
         self.flights = builder.flights
         self._filler = filler = DriverCacheFiller(
-            config, folders, binaries, pool, queues, counters, tier
+            config, folders, binaries, recipes, pool, queues, counters, tier
         )
         misses = MissLog(recipes, counters)
 
@@ -144,6 +144,7 @@ class Parts:
             m.Claim: made.claim,
             m.Deliver: made.deliver,
             m.Build: builds.build,
+            m.Loaded: builds.loaded,
             m.GetDriverFiles: builds.driver_files,
             m.Report: builds.report,
             m.Why: builds.why,

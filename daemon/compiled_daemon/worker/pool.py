@@ -8,6 +8,7 @@ import os
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from compiled import compilers
 from compiled.base import settings
@@ -20,11 +21,21 @@ from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.model.target import Profile
 from compiled_daemon.worker.environment import search_path
+from compiled_daemon.worker.messages import Ping
 from compiled_daemon.worker.observer import Ask
 from compiled_daemon.worker.process import ProcessWorker, ThreadWorker, Worker
 
 # After these, another worker may do better.
 _WORKERS_OWN = ("worker-stalled", "worker-lost")
+
+
+class _Spare(NamedTuple):
+    profile: Profile
+    worker: Worker
+    started: Future[m.Message]
+
+    def is_ready(self) -> bool:
+        return self.started.done() and not self.started.exception()
 
 
 class WorkerPool:
@@ -39,6 +50,7 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(4096, "executor")
         self._busy: set[Worker] = set()
         self._idle: dict[Worker, tuple[Profile, asyncio.TimerHandle]] = {}
+        self._spare: _Spare | None = None
         self._closed = False
         self._lends_libraries = False
         config.follow(self.retire_idle)
@@ -116,7 +128,7 @@ class WorkerPool:
         finally:
             self._busy.discard(worker)
         unwell = isinstance(answer, m.Failure) and answer.reason.endswith("-error")
-        self._idle[worker] = profile, loop.call_later(limits.worker_idle, self._retire, worker)
+        self._idle[worker] = profile, loop.call_later(limits.worker_idle, self._rest, worker)
         # A guest's code may have run in it, and must have no hand in a later binary.
         tainted = profile.guest is not None and getattr(message, "may_load", True)
         if unwell or tainted or worker.worn_out(limits):
@@ -132,7 +144,27 @@ class WorkerPool:
                 timer.cancel()
                 del self._idle[worker]
                 return worker
+        if (spare := self._spare) and spare.profile == profile and spare.is_ready():
+            self._spare = None
+            return spare.worker
         return self._new(profile)
+
+    def _rest(self, worker: Worker) -> None:
+        """The last idle worker makes way for one that has done its imports, which are most of a
+        start, and has loaded no driver, which holds GPU memory."""
+        profile = self._idle[worker][0]._replace(background=False)
+        self._retire(worker)
+        if self._config.now.spare_worker and isinstance(worker, ProcessWorker) and not len(self):
+            self._drop_spare()
+            spare = self._new(profile, disposable=True)
+            started = self._threads.submit(spare.call, Ping(), self._config.now.limits, None)
+            self._spare = _Spare(profile, spare, started)
+
+    def _drop_spare(self) -> None:
+        if spare := self._spare:
+            self._spare = None
+            spare.worker.kill()
+            self._threads.submit(_close_after, spare.started, spare.worker)
 
     def _new(
         self, profile: Profile, *, disposable: bool = False, lend_libraries: bool = False
@@ -175,6 +207,7 @@ class WorkerPool:
         self._threads.submit(worker.close)
 
     def retire_idle(self) -> None:
+        self._drop_spare()
         for worker in list(self._idle):
             self._retire(worker)
 

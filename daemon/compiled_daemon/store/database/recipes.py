@@ -26,6 +26,7 @@ from compiled_daemon.store.database import jobs
 from compiled_daemon.store.database.sqlite import Database, Row
 
 _FLUSH_SECONDS = 1.0
+_MOST_LAUNCHES = 64
 _ROW_BYTES = 300  # keys and indexes
 MIGRATIONS = (
     """
@@ -52,6 +53,17 @@ MIGRATIONS = (
 
 def _from_row(row: Row) -> Recipe:
     return Recipe._make((*row[:3], msgspec.msgpack.decode(row[3], type=RecipeDetails), *row[4:13]))
+
+
+def _add_launches(db: sqlite3.Connection, uid: int, digest: str, paths: tuple[str, ...]) -> None:
+    where = "WHERE uid = ? AND digest = ?"
+    row = paths and db.execute(f"SELECT details FROM recipes {where}", (uid, digest)).fetchone()
+    if row:
+        details = msgspec.msgpack.decode(row[0], type=RecipeDetails)
+        launches = tuple(dict.fromkeys((*details.launches, *paths)))[-_MOST_LAUNCHES:]
+        if launches != details.launches:
+            packed = msgspec.msgpack.encode(msgspec.structs.replace(details, launches=launches))
+            db.execute(f"UPDATE recipes SET details = ? {where}", (packed, uid, digest))
 
 
 @dataclass(slots=True)
@@ -85,6 +97,7 @@ class _Note:
             kernels=tuple(kernel.name for kernel in self.meta.kernels),
             parameters=dict(order.parameters),
             renames=dict(order.naming.renames),
+            launches=self.meta.launches,
         )
         made = Recipe.new(order.label.uid, order.digest, order.job_digest, details, order.job)
         return made._replace(
@@ -158,9 +171,24 @@ class Recipes:
                         recipe.details.driver,
                     ),
                 )
+                _add_launches(db, recipe.uid, recipe.digest, recipe.details.launches)
             self._size = self._shrink(db) if size > self.max_size else size
 
         await self._database.write(change)
+
+    async def note_launches(self, uid: int, meta: Meta) -> None:
+        await self.flush()
+        with contextlib.suppress(DatabaseError):
+            await self._database.write(
+                lambda db: _add_launches(db, uid, meta.digest, meta.launches)
+            )
+
+    async def launches(self, uid: int, content: str) -> list[str]:
+        """Returns the launch code that this job has needed, under any driver."""
+        with contextlib.suppress(DatabaseError):
+            recipes = await self._select(uid, "AND content = ?", content)
+            return [path for each in recipes for path in each.details.launches]
+        return []
 
     def _measure(self, db: sqlite3.Connection) -> int:
         rows = f"SELECT total(length(details) + {_ROW_BYTES}) FROM recipes"
