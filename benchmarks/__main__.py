@@ -14,10 +14,11 @@ from benchmarks.lab import Lab, UnavailableError
 ALL = {
     each.__name__: each
     for each in (
-        *(cold.prewarm, cold.herd, cold.miss, cold.container),
+        *(cold.prewarm, cold.herd, cold.miss, cold.container, cold.first_result),
         *(warm.hit, warm.kernels, daemon.round_trip, daemon.busy, daemon.scale),
         *(applications.cupy, applications.pytorch),
         *(applications.triton, applications.torch_compile),
+        *(applications.tinygrad, applications.opencv),
         *(nvrtc.nvrtc, trees.headers, trees.hashcat, fleet.fleet),
     )
 }

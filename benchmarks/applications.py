@@ -1,4 +1,4 @@
-"""Unmodified programs on CuPy, PyTorch and Triton."""
+"""Unmodified programs on CuPy, PyTorch, Triton, tinygrad and OpenCV."""
 
 import importlib.util
 import os
@@ -87,3 +87,31 @@ def triton(lab):
 
 def torch_compile(lab):
     yield from Application(lab, "torch", "torch_compile").rows("torch.compile", herd=False)
+
+
+def _on_opencl(lab, package, name, title):
+    application = Application(lab, package, name, needs_gpu=False)
+
+    def one_round():
+        daemon = lab.daemon()
+        cold, first = application.run()[0], application.run(daemon)[0]
+        settle(daemon)
+        daemon.mark()
+        served = application.run(daemon)[0]
+        compiles = sum(daemon.counted("compiles", "passed_through", "launches_compiled_by_callers"))
+        daemon.stop()
+        return cold, first, served, compiles
+
+    cold, first, served, compiles = map(
+        list, zip(*in_turns(lab.repeats, one_round)[0], strict=True)
+    )
+    yield Row(f"{title}, one cold process", "direct", first, cold)
+    yield Row(f"{title}, new container with {max(compiles)} compiles", "cold direct", served, cold)
+
+
+def tinygrad(lab):
+    yield from _on_opencl(lab, "tinygrad", "tinygrad", "tinygrad")
+
+
+def opencv(lab):
+    yield from _on_opencl(lab, "cv2", "opencv", "OpenCV")

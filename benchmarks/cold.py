@@ -44,26 +44,50 @@ def herd(lab):
 
 
 def miss(lab):
-    daemon = lab.daemon()
-    layer = lab.layer(daemon)
+    daemon, resting = lab.daemon(), lab.daemon("[limits]\nworker_idle = 1")
+    layers = {each: lab.layer(each) for each in (daemon, resting)}
     for work, arguments in [
         ("first SGEMM", ["sgemm"]),
         ("build alone", ["build", lab.gemm, lab.gemm_options]),
     ]:
         command = [lab.program(), *arguments]
 
-        def ours(workers, command=command):
+        def ours(daemon, workers, command=command):
             empty(daemon, workers=workers)
-            return lab.alone(command, layer | lab.home())
+            return lab.alone(command, layers[daemon] | lab.home())
 
-        warm, started, direct = in_turns(
+        def without_daemon(command=command):
+            empty(daemon, workers=False)
+            daemon.stop()
+            seconds = lab.alone(command, layers[daemon] | lab.home() | {"COMPILED_AUTOSTART": "1"})
+            daemon.client.stop()
+            daemon.start()
+            return seconds
+
+        states = {
+            "a worker idle": lambda: ours(daemon, True),
+            "a spare worker": lambda: ours(resting, "spare"),
+            "no worker": lambda: ours(daemon, False),
+            "no daemon": without_daemon,
+        }
+        *served, direct = in_turns(
             lab.repeats,
-            lambda: ours(True),
-            lambda: ours(False),
+            *states.values(),
             lambda command=command: lab.alone(command, os.environ | lab.home()),
         )
-        yield Row(f"Miss, {work}, a worker idle", "direct", warm, direct)
-        yield Row(f"Miss, {work}, no worker", "direct", started, direct)
+        for state, samples in zip(states, served, strict=True):
+            yield Row(f"Miss, {work}, {state}", "direct", samples, direct)
+
+
+def first_result(lab):
+    daemon, command = lab.daemon(), lab.script("first_result")
+    daemon.cli("prewarm", "--catalogue")
+    samples = in_turns(
+        lab.repeats,
+        lambda: lab.alone(command, daemon.environment() | lab.home()),
+        lambda: lab.alone(command, daemon.environment(COMPILED_DISABLE=1) | lab.home()),
+    )
+    yield Row("Prewarmed catalogue, first GEMM result in Python", "cold direct", *samples)
 
 
 def container(lab):

@@ -79,11 +79,15 @@ def settle(daemon):
 
 
 def empty(daemon, *, workers):
-    """No entries; and either a worker that has built something else, or none."""
+    """No entries; and a worker that has built something else, a "spare" one, or none."""
     settle(daemon)
     daemon.client.clear()
     daemon.client.compile(kernel(1), export=False)
-    if not workers:
+    if workers == "spare":
+        first = set(daemon.workers())
+        wait_until(lambda: daemon.workers() and not first & set(daemon.workers()))
+        time.sleep(1.5)  # for its imports
+    elif not workers:
         daemon.process.send_signal(signal.SIGHUP)
         wait_until(lambda: not daemon.workers())
 

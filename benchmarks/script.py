@@ -57,6 +57,25 @@ def build(way, file, options, first):
     measured(lambda: ways[way](source))
 
 
+def first_result():
+    """As the demo does it."""
+    import pyopencl as cl
+
+    import compiled
+    from compiled.catalogue import PROBLEMS
+
+    context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+    problem = PROBLEMS["gemm"](cl.CommandQueue(context), "single")
+
+    def work():
+        program = compiled.get_routine(context, "gemm", "single")
+        cl.wait_for_events(problem.bind(program, program.parameters)())
+        return program
+
+    program = measured(work)
+    assert problem.check(program, program.parameters)
+
+
 def nvrtc_in_turn(config):
     from cuda.bindings import nvrtc
 

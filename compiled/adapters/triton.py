@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import enum
 import functools
 import hashlib
 import importlib.util
@@ -100,6 +101,9 @@ def _obstacle(backend: Any, options: Any) -> tuple[str, str] | None:
         or knobs.compilation.use_ir_loc
     ):
         return "environment", "one of Triton's knobs makes it read files or always compile"
+    for_ptxas = f"{getattr(options, 'ptx_options', '')} {os.environ.get('PTXAS_OPTIONS')}"
+    if "-options-file" in for_ptxas or "-optf" in for_ptxas:
+        return "option", "ptxas reads its options from a file"
     hooks = (
         knobs.runtime.add_stages_inspection_hook,
         getattr(options, "ir_override", None),
@@ -116,23 +120,28 @@ def _obstacle(backend: Any, options: Any) -> tuple[str, str] | None:
 
 
 def _is_patched(kind: type, backend: Any) -> bool:
-    """Whether a function of the back end comes from outside Triton and the standard library."""
-    homes = sys.modules["triton"].__path__[0], os.path.dirname(os.__file__)
-    parts = (
-        *vars(kind).values(),
-        *vars(backend).values(),
-        *vars(sys.modules[kind.__module__]).values(),
-    )
-    for part in parts:
-        function = (
-            getattr(part, "__func__", part) if not isinstance(part, types.ModuleType) else None
-        )
-        if isinstance(function, types.FunctionType) and function.__globals__ is not globals():
-            file = function.__code__.co_filename
-            is_standard = file.startswith(homes[1]) and "-packages" not in file
-            if not (file.startswith(homes[0] + "/") or is_standard):
-                return True
-    return False
+    """Whether the back end, or the compiled library below it, holds another's function."""
+    holders = [kind, backend, sys.modules[kind.__module__]]
+    holders += (each for name, each in dict(sys.modules).items() if name.startswith("triton._C."))
+    return any(_is_foreign(part) for each in holders for part in list(vars(each).values()))
+
+
+def _is_foreign(part: Any) -> bool:
+    if isinstance(part, staticmethod | classmethod | types.MethodType):
+        part = part.__func__
+    if isinstance(part, types.FunctionType):
+        file = part.__code__.co_filename
+        is_standard = file.startswith(os.path.dirname(os.__file__)) and "-packages" not in file
+        is_tritons = file.startswith(sys.modules["triton"].__path__[0] + "/")
+        return not (is_standard or is_tritons or part.__globals__ is globals())
+    if isinstance(part, functools.partial | functools.partialmethod):
+        return _is_foreign(part.func)
+    if isinstance(part, type) or not callable(part):
+        return False
+    home = type(part).__module__.partition(".")[0]
+    if home == "functools":  # a function with a cache
+        return _is_foreign(getattr(part, "__wrapped__", None))
+    return home not in ("builtins", "nanobind", "types", "typing", "triton")
 
 
 def _content(path: str) -> str:
@@ -232,13 +241,17 @@ def _foreign_values(kernel: Any, seen: set[object]) -> Iterator[str]:
     seen.add(id(kernel))
     if (function.__module__ or "").partition(".")[0] in ("triton", "torch"):
         return
-    names = function.__code__.co_names
+    names = list(dict.fromkeys(_names_in(function.__code__)))
     cells = (cell.cell_contents for cell in function.__closure__ or ())
     holders = [("", function.__globals__[n]) for n in names if n in function.__globals__]
     holders += (("", each) for each in cells)
+    holders += (("default", each) for each in function.__defaults__ or ())
     for path, holder in holders:
-        if isinstance(holder, constexpr | dtype | int | float | str | tuple):
+        if isinstance(holder, constexpr | dtype | int | float | str | enum.Enum):
             yield from [f"{path}={holder!r}"] if path else ()
+        elif isinstance(holder, tuple | list) and (id(holder), id(kernel)) not in seen:
+            seen.add((id(holder), id(kernel)))
+            holders += ((f"{path}[{n}]", each) for n, each in enumerate(holder[:256]))
         elif hasattr(holder, "cache_key"):
             yield from [f"{path}={holder.cache_key}"] if path else ()
             yield from _foreign_values(holder, seen)
@@ -246,6 +259,13 @@ def _foreign_values(kernel: Any, seen: set[object]) -> Iterator[str]:
             seen.add((id(holder), id(kernel)))
             own = {**vars(type(holder)), **getattr(holder, "__dict__", {})}
             holders += ((f"{path}.{n}", own[n]) for n in names if n in own)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _names_in(each)
 
 
 def _is_tritons(holder: object) -> bool:
@@ -284,7 +304,10 @@ def _adapt(compiler: Any) -> None:
     def get_wider_key(source: Any, *arguments: Any, **named: Any) -> Any:
         key = get_cache_key(source, *arguments, **named)
         with contextlib.suppress(Exception):
-            return key + "".join(_foreign_values(getattr(source, "fn", None), set()))
+            kernels = source.fn, *source.constants.values()
+            return key + "".join(
+                value for each in kernels for value in _foreign_values(each, set())
+            )
         return key
 
     compiler.make_backend = make_prepared_backend

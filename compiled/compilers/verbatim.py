@@ -36,11 +36,11 @@ def with_gaps(
         if _WRITES_OR_READS_PCH.match(word):
             text = "the library writes or reads a precompiled header for this build"
             raise UnservableError(text, reason="precompiled-header")
-        name, equals, _ = word.partition(b"=")
+        name, equals, value = word.partition(b"=")
         start = b"" if previous in _FOLDER_OPTIONS else _folder_option(word)
-        if previous in architecture_options:
+        if previous in architecture_options and word:
             flags.append(ARCHITECTURE)
-        elif equals and name in architecture_options:
+        elif value and name in architecture_options:
             flags.append(name + equals + ARCHITECTURE)
         elif start is not None and HIDDEN_OPTION.search(word):
             raise UnservableError(f"{os.fsdecode(word)!r} may hold two options", reason="option")

@@ -160,3 +160,16 @@ def test_fleet_makes_a_value_once(new_daemon, keep, tmp_path):
     with ThreadPoolExecutor() as threads:
         assert len(set(threads.map(lambda each: each.client.get_or_make("key", make), nodes))) == 1
     assert sum(each.counted("compiles") for each in nodes) == 1
+
+
+async def test_more_waiters_than_a_window_leave_room_for_the_holder(daemon):
+    async with compiled.AsyncClient(daemon.socket) as client:
+
+        async def make():
+            await client.stats()
+            return await client.get_or_make("inner", lambda: b"1")
+
+        calls = asyncio.gather(*(client.get_or_make("outer", make) for _ in range(300)))
+        assert await asyncio.wait_for(calls, 8) == [b"1"] * 300
+        with pytest.raises(RuntimeError, match="`make` raised StopIteration"):
+            await asyncio.wait_for(client.get_or_make("empty", iter(()).__next__), 8)

@@ -1,4 +1,4 @@
-/* Builds and runs `k` from a file: builds FILE [threads | fork | any-shape]. Prints what it wrote. */
+/* Builds and runs `k` from a file: builds FILE [threads | fork | any-shape | reload]. Prints what it wrote. */
 #define CL_TARGET_OPENCL_VERSION 300
 #define CL_USE_DEPRECATED_OPENCL_1_2_APIS /* Oclgrind hangs in the newer call for a queue. */
 #include <CL/cl.h>
@@ -12,12 +12,22 @@
 static char source[1 << 22];
 static cl_context context;
 static cl_device_id device;
-static int any_shape;
+static int any_shape, reload;
 
 static cl_program build(void) {
   const char *text = source;
   cl_program program = clCreateProgramWithSource(context, 1, &text, NULL, NULL);
   if (clBuildProgram(program, 0, NULL, NULL, NULL, NULL)) exit(3);
+  if (reload) { /* as tinygrad does */
+    size_t size;
+    clGetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, NULL);
+    const unsigned char *binary = malloc(size);
+    clGetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL);
+    clReleaseProgram(program);
+    program = clCreateProgramWithBinary(context, 1, &device, &size, &binary, NULL, NULL);
+    free((void *)binary);
+    if (clBuildProgram(program, 0, NULL, NULL, NULL, NULL)) exit(3);
+  }
   return program;
 }
 
@@ -40,6 +50,7 @@ static void *run(void *result) {
 int main(int count, char **arguments) {
   const char *mode = count > 2 ? arguments[2] : "";
   any_shape = !strcmp(mode, "any-shape");
+  reload = !strcmp(mode, "reload");
   FILE *file = fopen(arguments[1], "rb");
   if (!file || !fread(source, 1, sizeof source - 1, file)) return 2;
   fclose(file);

@@ -75,6 +75,23 @@ def test_every_call_of_a_linked_program(new_daemon, c_program, compiler):
     assert daemon.counted("pass_reasons.flow-callback") == (compiler != "hip")
 
 
+def test_outputs_outlive_a_rare_call_after_the_headers_have_gone(daemon, tmp_path):
+    code = f"""
+import os, pathlib
+from cuda.bindings import nvrtc
+pathlib.Path("{tmp_path}/v.h").write_text("#define V 1")
+source = b'#include "v.h"\\n__global__ void k(int *o) {{ *o = V; }}'
+_, program = nvrtc.nvrtcCreateProgram(source, b"k.cu", 0, [], [])
+nvrtc.nvrtcCompileProgram(program, 2, [b"-I{tmp_path}", b"-arch=sm_80"])
+os.remove("{tmp_path}/v.h")
+assert nvrtc.nvrtcGetLoweredName(program, b"never added")[0]
+print(nvrtc.nvrtcGetCUBINSize(program)[1])
+"""
+    command = sys.executable, "-c", code
+    assert int(daemon.serve(*command).stdout) == int(daemon.direct(*command).stdout) > 0
+    assert daemon.counted("compiles", "pass_reasons.rare-call") == (1, 1)
+
+
 @pytest.mark.parametrize("compiler", ["newest", "hip"])
 def test_clean_under_sanitizers(daemon, c_program, tmp_path, compiler):
     library = tmp_path / build.NAME

@@ -144,8 +144,19 @@ class Own(FileCacheManager):
             "B.make_ptx = lambda *arguments: real(*arguments) + '// mine'",
             "has changed",
         ),
+        (
+            "from triton._C.libtriton import llvm\nllvm.optimize_module = lambda *_, **__: None",
+            "has changed",
+        ),
+        (
+            "from triton.backends.nvidia.compiler import CUDABackend as B\nimport functools\n"
+            "real = B.make_ptx\n"
+            "B.make_ptx = functools.partialmethod(lambda *arguments: real(*arguments) + '// mine')",
+            "has changed",
+        ),
+        ("import os; os.environ['PTXAS_OPTIONS'] = '--options-file /dev/null'", "from a file"),
     ],
-    ids=["dump", "patched"],
+    ids=["dump", "patched", "library", "partial", "options-file"],
 )
 def test_what_no_key_covers_is_left_to_triton(daemon, triton, change, cause):
     triton.settle(1, change)

@@ -111,6 +111,47 @@ def torch_compile():
     return work
 
 
+def tinygrad():
+    """A small network, forward and back. tinygrad loads each binary anew after its build."""
+    os.environ["DEV"] = "CL"
+    from tinygrad import Device, Tensor, nn
+
+    Device["CL"].synchronize()
+
+    def work():
+        Tensor.manual_seed(1)
+        first, last = nn.Conv2d(1, 8, 3), nn.Linear(8 * 13 * 13, 10)
+        out = last(first(Tensor.rand(4, 1, 28, 28)).relu().max_pool2d().flatten(1)).log_softmax()
+        (gradient,) = out.sum().gradient(first.weight)
+        return [out.sum().item(), gradient.abs().sum().item()]
+
+    return work
+
+
+def opencv():
+    """Filters on OpenCL images. Without its own cache, OpenCV never asks for a binary."""
+    os.environ.update(OPENCV_OPENCL_DEVICE=":ALL:0", OPENCV_OPENCL_CACHE_ENABLE="0")
+    import cv2
+    import numpy as np
+
+    image = cv2.UMat(np.random.default_rng(1).integers(0, 255, (256, 256, 3), np.uint8))
+    assert cv2.ocl.useOpenCL()
+
+    def work():
+        grey = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)
+        results = (
+            cv2.GaussianBlur(grey, (7, 7), 1.5),
+            cv2.resize(image, (100, 100)),
+            cv2.Sobel(grey, cv2.CV_16S, 1, 0),
+            cv2.medianBlur(grey, 3),
+            cv2.pyrDown(grey),
+            cv2.erode(grey, np.ones((5, 5), np.uint8)),
+        )
+        return [int(each.get().sum()) for each in results]
+
+    return work
+
+
 if __name__ == "__main__":
     work = globals()[sys.argv[1]]()
     print("ready", flush=True)

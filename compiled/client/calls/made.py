@@ -61,7 +61,13 @@ def get_or_make(
 
 
 def _made(make: Make) -> Steps[bytes]:
-    value = yield Work(make, may_await=True)
+    def guarded() -> object:
+        try:
+            return make()
+        except (StopIteration, GeneratorExit) as error:  # No generator or future can carry these.
+            raise RuntimeError(f"`make` raised {type(error).__name__}") from error
+
+    value = yield Work(guarded, may_await=True)
     if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(f"`make` must return bytes, not {type(value).__name__}")
     return bytes(value)

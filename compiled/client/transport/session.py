@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,13 +12,18 @@ from compiled.protocol import codec, files
 from compiled.protocol import messages as m
 
 OnProgress = Callable[[Any], None]  # takes Progress, or Data during an export
-_WINDOW = 256  # open requests; well under the daemon's limit for a connection
+_WINDOW = 256  # open requests in one lane; well under the daemon's limit for a connection
 
 
 class Call(NamedTuple):
     request: m.Request
     on_reply: Callable[[m.Reply], None]
     on_progress: OnProgress | None = None
+
+
+def _lane(request: m.Request) -> int:
+    """Claims wait for a holder, and must leave room for all that this holder asks meanwhile."""
+    return len(request.within) if isinstance(request, m.Claim) else -1
 
 
 class Session:
@@ -29,7 +34,8 @@ class Session:
         self._decoder = codec.Decoder(m.TO_CLIENT)
         self._ids = itertools.count(1)
         self._open: dict[int, Call] = {}
-        self._waiting: deque[tuple[int, Call]] = deque()
+        self._waiting: defaultdict[int, deque[tuple[int, Call]]] = defaultdict(deque)  # by lane
+        self._open_in: Counter[int] = Counter()
 
     @property
     def busy(self) -> bool:
@@ -41,20 +47,23 @@ class Session:
 
     def start(self, call: Call) -> int:
         request_id = next(self._ids)
-        self._waiting.append((request_id, call))
-        self._fill_window()
+        self._waiting[lane := _lane(call.request)].append((request_id, call))
+        self._fill_window(lane)
         return request_id
 
     def cancel(self, request_id: int) -> None:
-        if self._open.pop(request_id, None):
+        if request_id in self._open:
             self.outgoing += codec.encode(request_id, m.Cancel())
-            self._fill_window()
+            self._close(request_id)
         else:
-            self._waiting = deque(each for each in self._waiting if each[0] != request_id)
+            for lane, waiting in self._waiting.items():
+                self._waiting[lane] = deque(each for each in waiting if each[0] != request_id)
 
     def abandon(self) -> list[Call]:
         """Forget the calls that have no reply, and return them."""
-        calls = [*self._open.values(), *(call for _, call in self._waiting)]
+        waiting = itertools.chain.from_iterable(self._waiting.values())
+        calls = [*self._open.values(), *(call for _, call in waiting)]
+        self._open_in.clear()
         self._open.clear()
         self._waiting.clear()
         return calls
@@ -72,17 +81,21 @@ class Session:
             if call is None:
                 continue  # the greeting, a heartbeat, or late word of a cancelled request
             if isinstance(message, m.Reply):
-                del self._open[request_id]
+                self._close(request_id)
                 call.on_reply(message)
-                self._fill_window()
             elif isinstance(message, m.NeedFiles):
                 self.outgoing += codec.encode(request_id, files.answer(message))
             elif isinstance(message, m.Progress | m.Data) and call.on_progress:
                 call.on_progress(message)
 
-    def _fill_window(self) -> None:
-        while self._waiting and len(self._open) < _WINDOW:
-            request_id, call = self._waiting.popleft()
+    def _close(self, request_id: int) -> None:
+        lane = _lane(self._open.pop(request_id).request)
+        self._open_in[lane] -= 1
+        self._fill_window(lane)
+
+    def _fill_window(self, lane: int) -> None:
+        while self._waiting[lane] and self._open_in[lane] < _WINDOW:
+            request_id, call = self._waiting[lane].popleft()
             try:
                 self.outgoing += codec.encode(request_id, call.request)
             except UnicodeEncodeError as error:
@@ -91,3 +104,4 @@ class Session:
                 call.on_reply(m.Failure.of(RequestError("a number does not fit in 64 bits")))
             else:
                 self._open[request_id] = call
+                self._open_in[lane] += 1

@@ -61,13 +61,15 @@ static void record(const Library *library, Family family, const void *handle, co
   table_unlock();
 }
 
-/* Has the library catch up on the compile that was served, for a call that only it can answer. */
+/* Has the library catch up on the compile that was served, for a call that only it can answer.
+ * The served outputs stay, since the headers may have changed or gone meanwhile. */
 static void hand_over(RtcProgram *program) {
+  if (program->was_handed_over) return;
   Call compile = program->family == CUDA ? CALL_nvrtcCompileProgram : CALL_hiprtcCompileProgram;
   report("rare-call", (Slice){0});
   program->library->functions[compile]((Word)program->node.handle, (Word)program->option_count,
                                        (Word)program->options, 0, 0, 0);
-  program->state = LEFT_TO_LIBRARY;
+  program->was_handed_over = true;
 }
 
 /* For a program that was served. Returns whether the call has succeeded. */
@@ -93,6 +95,7 @@ int rtc_call(const Library *library, Call call, WORDS) {
   } else if (program && program->state == SERVED) {
     if (answer(program, call, b, c)) return 0;
     if (b || (action != GET && action != GET_SIZE)) hand_over(program);
+    if (action == COMPILE_PROGRAM) program->state = LEFT_TO_LIBRARY;
   } else if (program && program->state == NEW && action == COMPILE_PROGRAM) {
     bool served = !link_disabled() && serve_compile(program, (int)b, (const char *const *)c);
     program->state = served ? SERVED : LEFT_TO_LIBRARY;

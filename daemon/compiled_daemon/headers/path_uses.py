@@ -64,9 +64,10 @@ def own_path_use(texts: Sequence[bytes], backend: Backend) -> Use:
             functions |= found.shown_by
             pending += found.held_by - seen
             seen |= found.held_by
-    if any(_defines(text, each) for each in functions for text in texts):
-        return Use.COMPUTED
     shows = any(_mentions(text, word) for word in backend.path_macros for text in texts)
+    called = (*functions, b"__assertfail") if shows else functions
+    if any(_defines(text, each) for each in called for text in texts):
+        return Use.COMPUTED
     return Use.SHOWN if functions or shows else Use.NONE
 
 

@@ -66,6 +66,52 @@ def test_shapes_that_the_driver_chose_are_learned_and_travel(
     assert second.counted("compiles", "launch_compiles") == (0, 0)
 
 
+@pytest.mark.parametrize("driver", ["pocl", "other-pocl"])
+def test_applications_own_binary_gets_launch_code(new_daemon, c_program, tmp_path, driver):
+    variables = {} if driver == "pocl" else {"OCL_ICD_VENDORS": other_pocl()}
+    daemon = new_daemon(**variables)
+    command = c_program("builds.c"), write(tmp_path / "k.cl", TWO_KERNELS), "reload"
+    assert not codegen(daemon, *command, **variables)
+    assert daemon.counted("requests", "launch_compiles") == (1, 1)
+    assert not codegen(daemon.restart(), *command, **variables)
+    assert daemon.counted("launch_compiles", "launches_compiled_by_callers") == (0, 0)
+
+
+@pytest.mark.parametrize("driver", ["pocl", "other-pocl"])
+@pytest.mark.parametrize("known", ["required", "declared"])
+def test_prewarming_makes_code_for_known_shapes(new_daemon, tmp_path, driver, known):
+    variables = {} if driver == "pocl" else {"OCL_ICD_VENDORS": other_pocl()}
+    attribute = "__attribute__((reqd_work_group_size(N, 1, 1)))" if known == "required" else ""
+    source = write(tmp_path / "k.cl", f"kernel {attribute} void k(global int *o) {{ *o = 7; }}")
+    config = f'prewarm_on_start = false\n[[routine]]\nname = "r"\nsources = ["{source}"]\n'
+    config += "parameters = { N = 2 }\n"
+    config += 'local_sizes = { k = [["N"]] }' if known == "declared" else ""
+    daemon = new_daemon(config, **variables)
+    daemon.cli("prewarm")
+    code = """
+import compiled, numpy, pyopencl as cl, pyopencl.array
+from tests.support import first_context
+queue = cl.CommandQueue(first_context())
+out, k = cl.array.to_device(queue, numpy.zeros(1, "i")), compiled.get_routine(queue.context, "r").k
+for items in 4, 100_000:
+    k(queue, (items,), (2,), out.data)
+print(out.get()[0])
+"""
+    command = "env", "-uLD_PRELOAD", "-uOPENCL_LAYERS", sys.executable, "-c", code
+    assert not codegen(daemon, *command, **variables)
+    assert daemon.counted("launch_compiles", "launches_compiled_by_callers") == (2, 0)
+
+
+def test_learned_shapes_outlive_their_binary(daemon, c_program, tmp_path):
+    command = c_program("builds.c"), write(tmp_path / "k.cl", kernel(7)), "any-shape"
+    assert codegen(daemon, *command)
+    wait_until(lambda: daemon.counted("launch_compiles") and not daemon.stats()["building"])
+    assert daemon.counted("launches_compiled_by_callers") == 1
+    daemon.client.clear()
+    daemon.restart().cli("prewarm", "--recorded")
+    assert not codegen(daemon, *command)
+
+
 def test_asking_for_the_binary_compiles_nothing(daemon, c_program):
     cache = daemon.new_driver_cache()
     code = "p = {}; assert cl.Program(c, c.devices, p.binaries).build().kernel_names == 'k'"
@@ -116,8 +162,10 @@ def test_entry_with_a_path_out_of_the_cache_is_damaged(path):
     entry = entries.Entry(entries.Meta("d", "opencl", "", ""), b"binary")
     good = entry.with_files({"a/b": b"1", "a/c": b"22"})
     assert entries.decode(entries.encode(good), "d") == good
+    assert entry.with_files({path: b"1"}) == entry
+    forged = entry._replace(files={path: b"1"}).with_meta(files={path: 1})
     with pytest.raises(entries.DamagedError):
-        entries.decode(entries.encode(entry.with_files({path: b"1"})), "d")
+        entries.decode(entries.encode(forged), "d")
 
 
 def test_nvidia_gets_machine_code_and_checked_cubins(new_daemon, c_program, tmp_path):

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -150,9 +152,27 @@ def test_workers_are_recycled(new_daemon, limit):
 
 
 def test_idle_workers_exit_and_leave_nothing(new_daemon):
-    daemon = new_daemon('[limits]\nworker_idle = "200 ms"')
+    daemon = new_daemon('spare_worker = false\n[limits]\nworker_idle = "200 ms"')
     daemon.client.compile(kernel(1), export=False)
     wait_until(lambda: not daemon.workers() and not [*daemon.cache.glob("hosts/*/scratch-*/*")])
+
+
+def test_spare_worker_holds_no_driver_and_takes_the_next_miss(new_daemon):
+    daemon = new_daemon('[limits]\nworker_idle = "1 s"')
+    daemon.client.compile(kernel(1), export=False)
+    first = set(daemon.workers())
+    (spare,) = wait_until(lambda: not first & set(daemon.workers()) and daemon.workers())
+    wait_until(lambda: idle(spare))
+    assert "libpocl" not in Path(f"/proc/{spare}/maps").read_text()
+    daemon.mark()
+    daemon.client.compile(kernel(2), export=False)
+    assert daemon.counted("compiles", "workers_started") == (1, 0)
+
+
+def idle(pid):
+    before = Path(f"/proc/{pid}/schedstat").read_text()
+    time.sleep(0.3)
+    return Path(f"/proc/{pid}/schedstat").read_text() == before
 
 
 def test_thread_isolation(new_daemon, context, tmp_path):
