@@ -6,7 +6,7 @@ import sys
 def main() -> None:
     # An application's start should not wait for the imports of the other commands.
     if sys.argv[1:3] == ["run", "--"] and sys.argv[3:]:
-        from compiled.layer.run import run
+        from compiled.cli.run import run
 
         run(sys.argv[3:])
     from compiled.cli.main import cli

@@ -68,6 +68,7 @@ class AsyncClient(AsyncRunner):
     import_bundle = _method(bundles.import_bundle)
     devices = _method(service.devices)
     stats = _method(service.stats)
+    zero_stats = _method(service.zero_stats)
     stop = _method(service.stop)
 
 

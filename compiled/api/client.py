@@ -69,6 +69,7 @@ class Client(Runner):
     import_bundle = _method(bundles.import_bundle)
     devices = _method(service.devices)
     stats = _method(service.stats)
+    zero_stats = _method(service.zero_stats)
     stop = _method(service.stop)
 
 

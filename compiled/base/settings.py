@@ -69,9 +69,9 @@ def config_path() -> Path | None:
     """The config file in force. One named by the environment is returned even if it is missing."""
     if path := path_in("COMPILED_CONFIG"):
         return path
-    import platformdirs
-
-    for path in platformdirs.user_config_path("compiled"), Path("/etc/compiled"):
+    # `compiled run` comes here, and importing platformdirs would add a third to its time.
+    home = os.environ.get("XDG_CONFIG_HOME", "").strip() or os.path.expanduser("~/.config")
+    for path in Path(home, "compiled"), Path("/etc/compiled"):
         if os.path.isfile(path / "config.toml"):
             return path / "config.toml"
     return None

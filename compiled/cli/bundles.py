@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import click
 
 from compiled.api.client import Client
@@ -35,9 +37,13 @@ def export(file: str, device: str | None, routine: str | None, as_json: bool) ->
 
 @click.command("import")
 @click.argument("file")
+@click.option("--if-exists", is_flag=True, help="Import nothing if there is no such file.")
 @json_option
-def import_(file: str, as_json: bool) -> None:
+def import_(file: str, if_exists: bool, as_json: bool) -> None:
     """Merge a bundle in. It holds executable code, so trust its source."""
+    if if_exists and not os.path.lexists(file):
+        _report("imported", BundleSummary(), as_json)
+        return
     with Client() as client:
         _report("imported", client.import_bundle(file), as_json)
 

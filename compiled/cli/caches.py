@@ -59,11 +59,14 @@ def ls(as_json: bool, **filters: Unpack[Filters]) -> None:
 
 @click.command()
 @_filters
+@click.option(
+    "--older-than", metavar="AGE", help="Only what was not used for this long, as in 30d."
+)
 @json_option
-def clear(as_json: bool, **filters: Unpack[Filters]) -> None:
+def clear(as_json: bool, older_than: str | None, **filters: Unpack[Filters]) -> None:
     """Remove cache entries: all, or those that match."""
     with Client() as client:
-        removed = client.clear(**filters)
+        removed = client.clear(older_than=older_than, **filters)
     if as_json:
         print_json({"removed": removed})
     else:

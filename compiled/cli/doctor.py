@@ -17,9 +17,11 @@ from compiled.api.client import Client
 from compiled.base.text import last_line, one_line
 from compiled.cli.output import json_option, print_json
 from compiled.client import calls
+from compiled.client.calls import service
 from compiled.errors import (
     CompiledError,
     DeniedError,
+    ProtocolError,
     RequestError,
     UnavailableError,
     UnservableError,
@@ -86,6 +88,10 @@ def _daemon(client: Client) -> Iterator[Finding]:
     else:
         detail = f"the daemon is {stats['version']} and this command {__version__}"
         yield Finding("versions", "warning", detail, "restart the daemon: `compiled stop`")
+    with contextlib.suppress(ProtocolError):  # An older daemon cannot say.
+        for each in service.not_in_force(client.run(service.settings_in_force(client))):
+            detail, _, cure = each.partition("; ")
+            yield Finding("config", "problem", detail, cure)
     for problem in stats["problems"]:
         detail, _, cure = problem.rpartition("; ")
         yield Finding("store", "problem", detail, cure)

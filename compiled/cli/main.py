@@ -8,7 +8,19 @@ from typing import Any
 import click
 
 from compiled.base.text import printable
-from compiled.cli import building, bundles, caches, database, doctor, install, layer, service, top
+from compiled.cli import (
+    building,
+    bundles,
+    caches,
+    database,
+    doctor,
+    install,
+    layer,
+    service,
+    settings,
+    stats,
+    top,
+)
 from compiled.errors import CompiledError
 from compiled.version import __version__
 
@@ -35,6 +47,7 @@ def cli() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 
-for module in building, bundles, caches, database, doctor, install, layer, service, top:
+_GROUPS = building, bundles, caches, database, doctor, install, layer, service, settings, stats, top
+for module in _GROUPS:
     for command in module.COMMANDS:
         cli.add_command(command)

@@ -1,4 +1,4 @@
-"""serve, stop, stats and devices."""
+"""serve, stop and devices."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 import click
 
 from compiled.api.client import Client
-from compiled.base.units import show_size
 from compiled.cli.output import json_option, print_json, print_table
 from compiled.client.transport.autostart import daemon_command
 from compiled.errors import UnavailableError
@@ -45,24 +44,6 @@ def stop(as_json: bool) -> None:
 
 
 @click.command()
-@json_option
-def stats(as_json: bool) -> None:
-    """Show the daemon's counters."""
-    with Client() as client:
-        values = client.stats()
-    if as_json:
-        print_json(values)
-        return
-    rows = []
-    for name, value in values.items():
-        if isinstance(value, dict):
-            rows += [(f"{name}: {key}", count) for key, count in value.items()]
-        elif not isinstance(value, list):
-            rows.append((name, show_size(value) if name.endswith("_bytes") else value))
-    print_table(["counter", ">value"], rows)
-
-
-@click.command()
 @click.argument("selector", default="all")
 @json_option
 def devices(selector: str, as_json: bool) -> None:
@@ -81,4 +62,4 @@ def devices(selector: str, as_json: bool) -> None:
     )
 
 
-COMMANDS = serve, stop, stats, devices
+COMMANDS = serve, stop, devices

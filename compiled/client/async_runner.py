@@ -33,7 +33,9 @@ class AsyncRunner(BaseClient):
                 return result
             try:
                 if isinstance(step, Ask):
-                    value = await self._connection.ask(*step)
+                    value = await self._connection.ask(
+                        *step.with_own_routines(self.endpoint.config)
+                    )
                 else:
                     value = await asyncio.to_thread(step.function)
                     if step.may_await and isinstance(value, Awaitable):

@@ -33,8 +33,9 @@ class BaseClient:
     ) -> None:
         """`socket` and `autostart` default to what the environment says.
 
-        `config` is for a daemon that this client starts. With `fallback=False`, what the daemon
-        cannot serve is an error, and is not built in this process.
+        The routines of `config` are this client's own, with any daemon. Unless it sets `library`,
+        it is also the config of a daemon that this client starts. With `fallback=False`, what the
+        daemon cannot serve is an error, and is not built in this process.
         """
         self.endpoint = Endpoint(_absolute(socket), autostart, _absolute(config))
         self.policy = Policy(fallback, self.endpoint)

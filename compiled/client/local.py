@@ -9,11 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import msgspec
 
 from compiled import compilers, config
 from compiled.base import environ, python
+from compiled.client import own_routines
 from compiled.compilers import selectors
 from compiled.compilers.job import Job
 from compiled.compilers.rtc import SOURCE_NAME
@@ -22,7 +24,7 @@ from compiled.config import routines
 from compiled.errors import CompiledError, CompileError, CompilerCrashError, RequestError, unknown
 from compiled.protocol import files
 from compiled.protocol import messages as m
-from compiled.protocol.records import DeviceRef
+from compiled.protocol.records import DeviceRef, Routine
 
 _CHILD = (
     "from compiled.base import python; python.extend_import_path(); "
@@ -30,14 +32,22 @@ _CHILD = (
 )
 
 
-def resolve(request: m.Build) -> m.Build:
-    """Give a request for a routine its source, from the config in force or the catalogue."""
+def find_routine(name: str, own_config: Path | None) -> Routine:
+    """Looks in a client's own config, then in the config in force, then in the catalogue."""
+    if own := own_routines.find(own_config, name):
+        return own.routine
+    own_ones = own_routines.config_at(own_config).routines if own_config else ()
+    known = {each.name: each for each in (*config.catalogue(), *config.load().routines, *own_ones)}
+    if name not in known:
+        raise RequestError(unknown("routine", name, known))
+    return known[name]
+
+
+def resolve(request: m.Build, own_config: Path | None = None) -> m.Build:
+    """Give a request for a routine its source."""
     if request.source is not None:
         return request
-    known = {each.name: each for each in (*config.catalogue(), *config.load().routines)}
-    if request.routine not in known:
-        raise RequestError(unknown("routine", request.routine, known))
-    routine = known[request.routine]
+    routine = routines.with_variant(find_routine(request.routine, own_config), request.variant)
     assert isinstance(request.options, tuple)
     expansion = routines.expand(
         routine,
@@ -71,8 +81,8 @@ def header_folders(headers: Mapping[bytes, bytes]) -> Iterator[tuple[bytes, ...]
         yield (folder,)
 
 
-def build(request: m.Build) -> m.Built:
-    request = resolve(request)
+def build(request: m.Build, own_config: Path | None = None) -> m.Built:
+    request = resolve(request, own_config)
     compiler = compilers.get(request.backend)
     renames = compiler.by_architecture and request.name
     try:

@@ -38,7 +38,10 @@ class Runner(BaseClient):
                 result: T = end.value
                 return result
             try:
-                value = self._pool.ask(*step) if isinstance(step, Ask) else step.function()
+                if isinstance(step, Ask):
+                    value = self._pool.ask(*step.with_own_routines(self.endpoint.config))
+                else:
+                    value = step.function()
                 resume = steps.send
             except BaseException as error:  # A call may have a lease to give back.
                 resume, value = steps.throw, error

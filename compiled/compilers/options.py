@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from compiled.errors import RequestError
 
 GivenOptions = str | bytes | Sequence[str | bytes] | None
+Defines = Mapping[str, object]
 # A driver that ignores quotes would find another option in such a word.
 HIDDEN_OPTION = re.compile(rb"\s(?:-[A-Za-z-]|@)|\0")
 
@@ -28,6 +29,18 @@ def split(options: GivenOptions) -> tuple[bytes, ...]:
         return tuple(map(os.fsencode, options))
     except TypeError:
         raise RequestError(f"options must be a string or a list of them: {options!r}") from None
+
+
+def defined(defines: Defines | None) -> tuple[bytes, ...]:
+    """Returns one -D for each. True and False are 1 and 0, and None gives a name no value."""
+    words = []
+    for name, value in (defines or {}).items():
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise RequestError(f"the define {name!r} is not a C identifier")
+        value = getattr(value, "item", lambda value=value: value)()  # NumPy's scalars
+        text = "" if value is None else f"={int(value) if isinstance(value, bool) else value}"
+        words.append(os.fsencode(f"-D{name}{text}"))
+    return tuple(words)
 
 
 def extend(given: tuple[bytes, ...], added: tuple[bytes, ...]) -> tuple[bytes, ...]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from compiled import compilers
 from compiled.base import settings, units
@@ -71,7 +72,7 @@ class RoutineTable(Table, frozen=True):
     precisions: list[str | int] = []
     options: str | list[str] = ""
     defines: Defines = {}
-    variants: list[str | list[str] | Defines] = []
+    variants: list[str | list[str] | Defines] | dict[str, str | list[str] | Defines] = []
     devices: list[str | int] = []
     parameters: dict[str, int] = {}
     search: dict[str, tuple[int, ...]] = {}
@@ -92,6 +93,7 @@ class TuningTable(Table, frozen=True):
 
 
 class Document(Table, frozen=True):
+    library: Annotated[str, msgspec.Meta(pattern=r"^[\w.-]*$")] = ""
     workers: Count | None = None
     isolation: str = "process"
     confine: bool = True
@@ -117,6 +119,7 @@ class Config(Document, frozen=True):
     """The file's values, with its routines resolved."""
 
     path: Path | None = None
+    given: frozenset[str] = frozenset()  # the keys that the file sets, as in `cache.max_size`
     routines: tuple[Routine, ...] = ()
     tuning_entries: tuple[TuningEntry, ...] = ()
 
@@ -131,7 +134,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         _check_values(raw, "")
         _check_keys(raw, Document, "")
         document = msgspec.convert(raw, Document, dec_hook=units.parse)
-        return _resolve(document, file)
+        return msgspec.structs.replace(_resolve(document, file), given=_keys_in(raw))
     except OSError as error:
         raise ConfigError(f"cannot read the config {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -141,6 +144,11 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         raise ConfigError(f"{file}: a value is nested too deeply") from None
     except (ValueError, msgspec.ValidationError, CompiledError) as error:
         raise ConfigError(f"{file}: {str(error).replace('`$.', '`')}") from None
+
+
+def _keys_in(raw: Mapping[str, Any]) -> frozenset[str]:
+    tables = {name: table for name, table in raw.items() if isinstance(table, dict)}
+    return frozenset([*raw, *(f"{name}.{key}" for name in tables for key in tables[name])])
 
 
 def catalogue() -> tuple[Routine, ...]:
@@ -199,7 +207,14 @@ def _resolve(document: Document, file: Path) -> Config:
     values["remote"] = resolved(document.remote, file.parent)
     values["dask"] = resolved(document.dask, file.parent)
     entries = tuple(_tuning(table, routines) for table in document.tuning)
-    return Config(**values, path=file, routines=tuple(routines.values()), tuning_entries=entries)
+    own = {each.name: f"{document.library}/{each.name}" for each in document.routine}
+    named = own if document.library else {}
+    return Config(
+        **values,
+        path=file,
+        routines=tuple(replace(r, name=named.get(r.name, r.name)) for r in routines.values()),
+        tuning_entries=tuple(replace(e, kernel=named.get(e.kernel, e.kernel)) for e in entries),
+    )
 
 
 def _tuning(table: TuningTable, routines: Mapping[str, Routine]) -> TuningEntry:
@@ -229,6 +244,7 @@ def _routine(table: RoutineTable, folder: Path) -> Routine:
         raise RequestError("name the architecture under `architectures`, not among the options")
     if table.architectures and not compiler.by_architecture:
         raise RequestError('`architectures` needs backend = "cuda" or "hip"')
+    variants = table.variants.values() if isinstance(table.variants, dict) else table.variants
     return Routine(
         name=table.name,
         sources=tuple(os.fsencode(folder / os.path.expanduser(each)) for each in table.sources),
@@ -236,7 +252,8 @@ def _routine(table: RoutineTable, folder: Path) -> Routine:
         backend=compiler.name,
         precisions=tuple(dict.fromkeys(map(precision_name, table.precisions))),
         options=_options(table.options, folder) + _options(table.defines, folder),
-        variants=tuple(_options(each, folder) for each in table.variants),
+        variants=tuple(_options(each, folder) for each in variants),
+        variant_names=tuple(table.variants) if isinstance(table.variants, dict) else (),
         devices=tuple(map(str, table.devices)),
         parameters=table.parameters,
         search=table.search,
@@ -250,13 +267,7 @@ def _routine(table: RoutineTable, folder: Path) -> Routine:
 def _options(given: str | list[str] | Mapping[str, object], folder: Path) -> tuple[bytes, ...]:
     """Options or a table of defines. Include folders are relative to the config, as sources are."""
     if isinstance(given, Mapping):
-        for name in given:
-            if not (name.isascii() and name.isidentifier()):
-                raise RequestError(f"the define {name!r} is not a C identifier")
-        return tuple(
-            f"-D{name}={int(value) if isinstance(value, bool) else value}".encode()
-            for name, value in given.items()
-        )
+        return options.defined(given)
     result: list[bytes] = []
     for item in options.split(given):
         if result[-1:] == [b"-I"]:

@@ -6,13 +6,20 @@ import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import msgspec
 
 from compiled import compilers
 from compiled.compilers.interface import Backend
 from compiled.errors import RequestError, unknown
 from compiled.protocol.records import PRECISIONS, File, Routine
 
+if TYPE_CHECKING:
+    import numpy as np
+
+GivenPrecision: TypeAlias = "str | int | type[np.inexact[Any]] | np.dtype[Any] | None"
+_NUMPY_TYPES = "float16", "float32", "float64", "complex64", "complex128"
 _DEFINE = re.compile(rb"(?:^| )-D ?(\w+)(?:=(-?[0-9]{1,18})(?= |$))?")
 
 
@@ -30,19 +37,35 @@ class Expansion(NamedTuple):
     parameters: dict[str, int]
 
 
-def precision_name(given: str | int) -> str:
-    """The name of a precision that is given in any letter case, or by its number."""
-    text = re.sub(r"[_ ]", "-", str(given).strip().lower())
-    for name, number in PRECISIONS.items():
-        if text in (name, str(number)):
+def precision_name(given: GivenPrecision) -> str:
+    """The name of a precision that is given in any letter case, by number, or as a NumPy type."""
+    shown = str(getattr(given, "__name__", given))
+    text = re.sub(r"[_ ]", "-", shown.strip().lower())
+    for (name, number), in_numpy in zip(PRECISIONS.items(), _NUMPY_TYPES, strict=True):
+        if text in (name, str(number), in_numpy):
             return name
-    raise RequestError(unknown("precision", str(given), PRECISIONS))
+    raise RequestError(unknown("precision", shown, PRECISIONS))
 
 
-def choose_precision(routine: Routine, asked: str) -> str:
+def optional_precision(given: GivenPrecision) -> str:
+    return "" if given is None or (isinstance(given, str) and not given) else precision_name(given)
+
+
+def with_variant(routine: Routine, variant: str | int | None) -> Routine:
+    """Returns the routine with the options of the variant that has this name or place."""
+    if variant is None:
+        return routine
+    names = routine.variant_names
+    place = names.index(variant) if isinstance(variant, str) and variant in names else variant
+    if isinstance(place, str) or not 0 <= place < len(routine.variants):
+        valid = names or map(str, range(len(routine.variants)))
+        raise RequestError(f"routine {routine.name!r}: {unknown('variant', str(variant), valid)}")
+    return msgspec.structs.replace(routine, options=routine.options + routine.variants[place])
+
+
+def choose_precision(routine: Routine, asked: GivenPrecision) -> str:
     """The precision to build in: the one asked for, else single, else the routine's first."""
-    if asked:
-        name = precision_name(asked)
+    if name := optional_precision(asked):
         if name not in routine.precisions:
             has = ", ".join(routine.precisions) or "none"
             raise RequestError(f"routine {routine.name!r} has no precision {name}; it has: {has}")

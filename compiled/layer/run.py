@@ -1,4 +1,4 @@
-"""`compiled run`: becomes the command, so that streams, signals and exit code are its own."""
+"""Starts a command under the layer, so that streams, signals and exit code are its own."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 
-def _fail(status: int, text: str) -> NoReturn:
+def fail(status: int, text: str) -> NoReturn:
     from compiled.base.text import printable
 
     print(f"compiled: {printable(text)}", file=sys.stderr)
@@ -34,18 +34,55 @@ def _given_environment() -> dict[bytes, bytes]:
     return environment | {name: original[name] for name in {b"LC_CTYPE"} & original.keys()}
 
 
-def run(command: Sequence[str]) -> NoReturn:
-    environment = _given_environment()
-    if not settings.disabled():
-        try:
-            environment |= {os.fsencode(n): os.fsencode(v) for n, v in layer.variables().items()}
-        except OSError as error:
-            _fail(125, str(error))
+def environment() -> dict[bytes, bytes]:
+    """Returns the command's variables, or exits with 125."""
+    given = _given_environment()
+    try:
+        added = {} if settings.disabled() else layer.variables()
+    except OSError as error:
+        fail(125, str(error))
+    return given | {os.fsencode(name): os.fsencode(value) for name, value in added.items()}
+
+
+def become(command: Sequence[str], variables: dict[bytes, bytes]) -> NoReturn:
     # Python ignores these, and the command would inherit that.
     for number in _signal.SIGPIPE, _signal.SIGXFSZ:
         _signal.signal(number, _signal.SIG_DFL)
     try:
-        os.execvpe(command[0], list(command), environment)
+        os.execvpe(command[0], list(command), variables)
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", error)
-        _fail(127 if isinstance(error, FileNotFoundError) else 126, f"{command[0]}: {why}")
+        fail(127 if isinstance(error, FileNotFoundError) else 126, f"{command[0]}: {why}")
+
+
+def run_as_child(command: Sequence[str], variables: dict[bytes, bytes]) -> int:
+    """Returns the exit code, or minus the signal that ended the command."""
+    names = "HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "CHLD"
+    watched = [getattr(_signal, f"SIG{name}") for name in names]
+    on_child = _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # If ignored, it has no status.
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, watched)
+    if not (child := os.fork()):
+        _signal.signal(_signal.SIGCHLD, on_child)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        try:
+            become(command, variables)
+        except SystemExit as end:
+            os._exit(int(end.code or 0))
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        sent = _signal.sigwaitinfo(watched)
+        # What the terminal sends has no sender, and reaches the command by itself.
+        if sent.si_signo != _signal.SIGCHLD and sent.si_pid:
+            os.kill(child, sent.si_signo)
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def exit_like(code: int) -> NoReturn:
+    if code < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the command's.
+        if -code != _signal.SIGKILL:
+            _signal.signal(-code, _signal.SIG_DFL)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [-code])
+        os.kill(os.getpid(), -code)
+    sys.exit(code)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from compiled.client.artifact import Headers
 from compiled.client.base import BaseClient
 from compiled.client.calls import Steps
-from compiled.compilers.options import GivenOptions, split
+from compiled.compilers.options import Defines, GivenOptions, defined, split
 from compiled.config import routines
+from compiled.config.routines import GivenPrecision
 from compiled.opencl.inputs import Arguments, source_arguments
 from compiled.protocol.records import Shapes
 
@@ -38,9 +39,11 @@ def get_or_build(
     options: GivenOptions = "",
     devices: Sequence[cl.Device] | None = None,
     headers: Headers | None = None,
+    *,
+    defines: Defines | None = None,
 ) -> Steps[BuiltProgram]:
     """What `pyopencl.Program(context, source).build(options, devices)` gives, compiled once."""
-    arguments = source_arguments(source, options, devices, headers)
+    arguments = source_arguments(source, defined(defines) + split(options), devices, headers)
     return (yield from _obtain_in_context(client, context, [arguments]))[0]
 
 
@@ -59,26 +62,30 @@ def get_routine(
     client: BaseClient,
     context: cl.Context,
     routine: str,
-    precision: str = "",
+    precision: GivenPrecision = "",
     *,
     options: GivenOptions = "",
     parameters: Mapping[str, int] | None = None,
     devices: Sequence[cl.Device] | None = None,
     shapes: Shapes | None = None,
     best: bool = False,
+    variant: str | int | None = None,
+    defines: Defines | None = None,
 ) -> Steps[BuiltProgram]:
-    """The program of a routine from the daemon's config or the catalogue.
+    """The program of a routine from this client's config, the daemon's, or the catalogue.
 
+    `variant` is the name or the place of one of its variants.
     A pin for `shapes` is served instead. `best` takes the fastest options measured for them.
     """
     arguments = Arguments(
         None,
-        split(options),
+        defined(defines) + split(options),
         None if devices is None else tuple(dict.fromkeys(devices)),
         routine=routine,
-        precision=precision and routines.precision_name(precision),
+        precision=routines.optional_precision(precision),
         parameters=tuple(sorted((parameters or {}).items())),
         shapes=shapes,
         best=best,
+        variant=variant,
     )
     return (yield from _obtain_in_context(client, context, [arguments]))[0]

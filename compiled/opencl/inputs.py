@@ -26,6 +26,7 @@ class Arguments(NamedTuple):
     parameters: tuple[tuple[str, int], ...] = ()
     shapes: Shapes | None = None
     best: bool = False
+    variant: str | int | None = None
 
 
 class Inputs(NamedTuple):

@@ -14,7 +14,8 @@ from compiled.client.calls import Ask, Steps
 from compiled.client.calls.artifacts import check_fallback, checked_source, send_builds
 from compiled.compilers.opencl import options
 from compiled.compilers.options import extend
-from compiled.errors import RequestError
+from compiled.errors import CompileError, RequestError
+from compiled.opencl import errors
 from compiled.opencl import program as programs
 from compiled.opencl.driver_files import fill_driver_cache
 from compiled.opencl.inputs import Arguments, Inputs
@@ -62,7 +63,10 @@ def obtain(
     replies = iter((yield from send_builds([r for *_, requests in pending for r in requests])))
     for key, held, inputs, requests in pending:
         answers = [next(replies) for _ in requests]
-        program = yield from _program(client, cache, inputs, requests[0], answers, held)
+        try:
+            program = yield from _program(client, cache, inputs, requests[0], answers, held)
+        except CompileError as error:
+            raise errors.for_pyopencl(error) from None
         result[key] = cache.keep(key, program)
     return result
 
@@ -97,6 +101,7 @@ def _requests(cache: Holder, inputs: Inputs, held: BuiltProgram | None) -> list[
             have=have,
             shapes=arguments.shapes,
             best=arguments.best,
+            variant=arguments.variant,
             environment=environment,
         )
         for device in devices
@@ -131,5 +136,10 @@ def _program(
             reason = "out-of-memory" if error.code in _OUT_OF_MEMORY else "refused"
         reports = [m.Report(reason, each.digest if reason == "refused" else "") for each in built]
         yield Ask(reports, may_start=False)
+    from compiled.client import local
+
+    request = yield from calls.work(
+        functools.partial(local.resolve, request, client.endpoint.config)
+    )
     build = functools.partial(programs.build, cache.context, devices, inputs, request, reason)
     return (yield from calls.work(build))

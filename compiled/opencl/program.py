@@ -163,11 +163,10 @@ def load(
 def build(
     context: cl.Context, devices: Sequence[cl.Device], inputs: Inputs, request: m.Build, reason: str
 ) -> BuiltProgram:
-    """Build from source, with this process's driver."""
+    """Build from source, with this process's driver. A routine must have been resolved."""
     from compiled.client import local
     from compiled.compilers.scan import scan
 
-    request = local.resolve(request)
     source = request.source or b"\n"
     parsed = options.parse(request.options)
     if source.startswith(SPIRV):

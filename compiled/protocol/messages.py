@@ -19,9 +19,11 @@ from compiled.protocol.records import (
     Measurement,
     Miss,
     Outcome,
+    OwnRoutine,
     PinEntry,
     Query,
     Routine,
+    Setting,
     Shapes,
     Tuning,
     TuningEntry,
@@ -45,6 +47,7 @@ class Hello(Message, frozen=True):
 
 class Request(Message, frozen=True, kw_only=True):
     environment: tuple[bytes, ...] = ()  # NAME=value for those that drivers read
+    own_routine: OwnRoutine | None = None  # For this request, it wins over any of its name.
 
 
 class Build(Request, frozen=True):
@@ -71,6 +74,7 @@ class Build(Request, frozen=True):
     inputs: tuple[bytes, ...] = ()  # the binaries to link
     # For an application's own call of NVRTC or HIP RTC: the library that must get it unchanged.
     verbatim: tuple[LoadedFile, ...] = ()
+    variant: str | int | None = None  # of the routine, by name or by place
 
 
 class Claim(Request, frozen=True):
@@ -139,7 +143,22 @@ class Remove(Request, frozen=True):
     query: Query
 
 
+class RemoveOld(Request, frozen=True):
+    """This is a message of its own, since a daemon that ignored `seconds` would remove too much."""
+
+    query: Query
+    seconds: float  # since an entry's last use
+
+
 class GetStats(Request, frozen=True):
+    pass
+
+
+class ZeroStats(Request, frozen=True):
+    """Reset the totals that outlive a daemon."""
+
+
+class GetSettings(Request, frozen=True):
     pass
 
 
@@ -337,6 +356,13 @@ class Listing(Reply, frozen=True):
 
 class Stats(Reply, frozen=True):
     values: dict[str, Any]
+
+
+class Settings(Reply, frozen=True):
+    rows: tuple[Setting, ...]
+    config: bytes = b""  # the file that the daemon has read
+    read_only: tuple[bytes, ...] = ()
+    log: bytes = b""  # a file, or "journal" or "user-journal"; empty if it cannot be read back
 
 
 class Devices(Reply, frozen=True):

@@ -125,8 +125,15 @@ class Routine(Record, frozen=True):
     kernels: tuple[str, ...] = ()  # more kernels of the tuning database whose parameters it takes
     architectures: tuple[str, ...] = ()
     names: tuple[bytes, ...] = ()  # name expressions
+    variant_names: tuple[str, ...] = ()
     # By kernel, the local sizes that it is launched with. A name stands for that parameter.
     local_sizes: dict[str, tuple[tuple[int | str, ...], ...]] = {}
+
+
+class Setting(Record, frozen=True):
+    key: str
+    value: str
+    origin: str
 
 
 class Query(Record, frozen=True):
@@ -193,6 +200,13 @@ class TuningEntry(Record, frozen=True):
     part: str = ""  # the tuner run that it came from; runs for one device are merged
     problem: str = ""  # that run's arguments
     time: float = 0.0  # and its best time
+
+
+class OwnRoutine(Record, frozen=True):
+    """A routine from a client's own config, with that config's tuning entries."""
+
+    routine: Routine
+    tuning: tuple[TuningEntry, ...] = ()
 
 
 class Tuning(Record, frozen=True):

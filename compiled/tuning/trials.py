@@ -1,7 +1,8 @@
-"""Chooses, checks and times variants of a catalogue routine on one device."""
+"""Chooses, checks and times variants of a routine on one device."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 import statistics
@@ -12,15 +13,17 @@ from dataclasses import dataclass, field
 import pyopencl as cl
 from msgspec.structs import replace
 
-from compiled import config
 from compiled.catalogue import PROBLEMS
 from compiled.client.artifact import GivenDevice
 from compiled.compilers import selectors
 from compiled.compilers.opencl import identity
 from compiled.config import routines
+from compiled.config.routines import GivenPrecision
 from compiled.errors import RequestError, unknown
 from compiled.protocol import tensors
+from compiled.protocol.records import Routine, Shapes
 
+Attempt = Callable[[cl.CommandQueue, cl.Program, dict[str, int]], object]
 _SAMPLE_SECONDS = 0.005  # a sample repeats the launch until it takes about this long
 
 
@@ -44,27 +47,47 @@ def _device(wanted: GivenDevice) -> cl.Device:
 
 
 class Bench:
+    """`attempt` is the caller's own way to try a variant. Without it, the catalogue's is taken."""
+
     def __init__(
-        self, name: str, precision: str, device: GivenDevice, size: Sequence[int] | None
+        self,
+        routine: Routine,
+        precision: GivenPrecision,
+        where: GivenDevice | cl.CommandQueue,
+        size: Sequence[int] | None,
+        attempt: Attempt | None,
     ) -> None:
-        if name not in PROBLEMS:
-            raise RequestError(unknown("catalogue routine", name, PROBLEMS))
-        self.routine = {r.name: r for r in (*config.catalogue(), *config.load().routines)}[name]
-        self.precision = routines.choose_precision(self.routine, precision)
-        self.device = _device(device)
-        self.queue = cl.CommandQueue(cl.Context([self.device]))
-        try:
-            self._problem = PROBLEMS[name](
-                self.queue, self.precision, tuple(size) if size else None
-            )
-        except (ValueError, MemoryError, cl.Error) as error:
-            raise RequestError(f"cannot set up {name}: {error}") from None
-        self.shapes = tensors.shapes(self._problem.inputs, self._problem.outputs)
+        self.routine = routine
+        self.precision = routines.choose_precision(routine, precision)
+        self.queue = (
+            where
+            if isinstance(where, cl.CommandQueue)
+            else cl.CommandQueue(cl.Context([_device(where)]))
+        )
+        self.device = self.queue.device
+        self.shapes = Shapes(())
+        self._fits: Callable[[dict[str, int]], bool] = lambda _: True
+        self._attempt = attempt or self._from_catalogue(size)
         self.tried: list[Trial] = []
         search, default = self.routine.search, self.routine.parameters
+        if not search:
+            raise RequestError(f"routine {routine.name!r} has no `search` table to tune by")
         every = (dict(zip(search, v, strict=True)) for v in itertools.product(*search.values()))
-        self._space = [default | each for each in every if self._problem.fits(default | each)]
+        self._space = [default | each for each in every if self._fits(default | each)]
         random.Random(0).shuffle(self._space)
+
+    def _from_catalogue(self, size: Sequence[int] | None) -> Attempt:
+        if (name := self.routine.name) not in PROBLEMS:
+            text = unknown("catalogue routine", name, PROBLEMS)
+            raise RequestError(f"{text}; give `Client.tune` an `attempt` for any other")
+        try:
+            problem = PROBLEMS[name](self.queue, self.precision, tuple(size) if size else None)
+        except (ValueError, MemoryError, cl.Error) as error:
+            raise RequestError(f"cannot set up {name}: {error}") from None
+        self.shapes, self._fits = tensors.shapes(problem.inputs, problem.outputs), problem.fits
+        return lambda _, program, values: (
+            problem.check(program, values) and problem.bind(program, values)
+        )
 
     def first_batch(self, count: int) -> list[dict[str, int]]:
         default = self.routine.parameters
@@ -89,11 +112,12 @@ class Bench:
 
     def check(self, program: cl.Program, parameters: dict[str, int]) -> Trial:
         try:
-            if not self._problem.check(program, parameters):
+            whole = functools.partial(self._attempt, self.queue, program, parameters)
+            if not (launch := whole()):
                 return self.reject(parameters, "its result is wrong")
         except cl.Error as error:
             return self.reject(parameters, f"it does not launch: {error}")
-        self.tried.append(Trial(parameters, run=self._problem.bind(program, parameters)))
+        self.tried.append(Trial(parameters, run=launch if callable(launch) else whole))
         return self.tried[-1]
 
     def time(self, trials: Sequence[Trial], rounds: int) -> None:

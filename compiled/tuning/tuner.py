@@ -1,4 +1,4 @@
-"""Tunes a routine of the catalogue: the daemon builds, and this process checks and times."""
+"""Tunes a routine: the daemon builds, and this process checks and times."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from compiled.client.artifact import GivenDevice
 from compiled.client.base import BaseClient
 from compiled.client.calls import Steps, database
 from compiled.client.transport.session import OnProgress
-from compiled.config import routines
+from compiled.config.routines import GivenPrecision
 from compiled.errors import CompileError, RequestError
 from compiled.opencl import calls as programs
 from compiled.protocol import messages as m
 from compiled.protocol.records import Outcome, Shapes
 
 if TYPE_CHECKING:
-    from compiled.tuning.trials import Bench, Trial
+    import pyopencl as cl
+
+    from compiled.tuning.trials import Attempt, Bench, Trial
 
 _HOLD_SECONDS = 60
 _FINALISTS = 3
@@ -41,20 +43,30 @@ class TuneResult(NamedTuple):
 def tune(
     client: BaseClient,
     routine: str,
-    precision: str = "",
-    device: GivenDevice = None,
+    precision: GivenPrecision = "",
+    device: GivenDevice | cl.CommandQueue = None,
     *,
     size: Sequence[int] | None = None,
     trials: int = 40,
     on_progress: OnProgress | None = None,
+    attempt: Attempt | None = None,
+    shapes: Shapes | None = None,
 ) -> Steps[TuneResult]:
     """Try up to `trials` sets of parameters, and store the fastest that gives right results.
 
     Half are drawn at random, and the rest are neighbours of the best so far.
+
+    For a routine of your own, `attempt(queue, program, parameters)` launches a variant and checks
+    it. It returns a false value if the result is wrong. Otherwise it returns a function that only
+    launches, which is timed, or True to be timed itself. `device` may then be your own queue, and
+    `shapes` says what the timings are recorded under.
     """
+    from compiled.client.local import find_routine
     from compiled.tuning.trials import Bench
 
-    bench = yield from calls.work(functools.partial(Bench, routine, precision, device, size))
+    found = find_routine(routine, client.endpoint.config)
+    bench = yield from calls.work(functools.partial(Bench, found, precision, device, size, attempt))
+    shapes = shapes or bench.shapes
     default, tried = bench.routine.parameters, bench.tried
     batch = bench.first_batch(max(1, trials // 2))
     while batch := batch[: max(trials, 1) - len(tried)]:
@@ -81,7 +93,7 @@ def tune(
         yield from database.record_runtime(
             client,
             routine,
-            bench.shapes,
+            shapes,
             each.samples,
             parameters=each.parameters,
             device=bench.device,
@@ -99,7 +111,7 @@ def tune(
         routine=routine,
         precision=bench.precision,
         device=bench.device.name,
-        shapes=bench.shapes,
+        shapes=shapes,
         parameters=winner.parameters,
         seconds=winner.median,
         default_parameters=baseline.parameters,
@@ -114,7 +126,7 @@ def _request(bench: Bench, parameters: dict[str, int]) -> m.Build:
     return m.Build(
         device=calls.device_choice(bench.device),
         routine=bench.routine.name,
-        precision=routines.precision_name(bench.precision),
+        precision=bench.precision,
         parameters=parameters,
         environment=calls.environment("opencl"),
     )
@@ -124,7 +136,7 @@ def _checked(client: BaseClient, bench: Bench, parameters: dict[str, int]) -> St
     name, context = bench.routine.name, bench.queue.context
     try:
         program = yield from programs.get_routine(
-            client, context, name, bench.precision, parameters=parameters
+            client, context, name, bench.precision, parameters=parameters, devices=[bench.device]
         )
     except CompileError as error:
         return bench.reject(parameters, error.message)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import json
 import os
 import sys
 
@@ -11,7 +12,7 @@ from compiled import config as configs
 from compiled.base.text import printable
 from compiled.errors import CompiledError
 from compiled_daemon.base import logs
-from compiled_daemon.server import inheritance
+from compiled_daemon.server import at_rest, inheritance
 from compiled_daemon.server.lifecycle import StartOptions, serve
 
 
@@ -20,6 +21,7 @@ def main() -> int:
     parser.add_argument("--config")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--on-demand", action="store_true", help="detach, and exit when idle")
+    parser.add_argument("--totals", choices=["show", "zero"], help="print the stats, and exit")
     given = parser.parse_args()
     inheritance.reset_signals()
     inheritance.allow_many_files()
@@ -31,6 +33,9 @@ def main() -> int:
     os.environ["COMPILED_DISABLE"] = "1"  # the layer may be loaded here and in the workers too
     try:
         config = configs.load(given.config)
+        if given.totals:
+            print(json.dumps(asyncio.run(at_rest.stats(config, zero=given.totals == "zero"))))
+            return 0
         asyncio.run(
             serve(
                 config,

@@ -10,13 +10,14 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from compiled import compilers
-from compiled.base import environ
+from compiled.base import environ, tally
 from compiled.client.artifact import GivenDevice
 from compiled.client.transport.session import OnProgress
-from compiled.errors import ProtocolError
+from compiled.errors import CompileError, ProtocolError, RequestError
 from compiled.protocol import messages as m
 from compiled.protocol.records import DeviceRef
 
@@ -40,6 +41,13 @@ class Ask(NamedTuple):
     requests: Sequence[m.Request]
     may_start: bool = True
     on_progress: OnProgress | None = None
+
+    def with_own_routines(self, config: Path | None) -> Ask:
+        if config is None:
+            return self
+        from compiled.client import own_routines
+
+        return self._replace(requests=[own_routines.attached(config, r) for r in self.requests])
 
 
 class Work(NamedTuple):
@@ -65,6 +73,17 @@ def expect(reply: m.Reply, kind: type[R]) -> R:
     if not isinstance(reply, kind):
         raise ProtocolError(f"expected {kind.__name__}, but the daemon sent {type(reply).__name__}")
     return reply
+
+
+def note_in_tally(reply: m.Reply) -> None:
+    """Adds the reply to a build or a claim to the account of `compiled run --summary`."""
+    if isinstance(reply, m.Built):
+        tally.note("compiles" if reply.origin == "compiled" else "hits", reply.seconds)
+    elif isinstance(reply, m.Failure) and reply.code != RequestError.code:
+        failed = isinstance(reply.error(), CompileError)
+        tally.note("failures" if failed else "passed_through", reply.reason)
+    elif isinstance(reply, m.Granted):
+        tally.note("compiles")
 
 
 def work(function: Callable[[], T]) -> Steps[T]:

@@ -14,8 +14,9 @@ from compiled.client.artifact import Artifact, GivenDevice, Headers, Spec, as_by
 from compiled.client.base import BaseClient
 from compiled.client.base import Policy as Policy  # Pickled clients name it in this module.
 from compiled.client.calls import Ask, Steps
-from compiled.compilers.options import GivenOptions, split
+from compiled.compilers.options import Defines, GivenOptions, defined, split
 from compiled.config import routines
+from compiled.config.routines import GivenPrecision
 from compiled.errors import CompiledError, CompileError, RequestError, UnavailableError
 from compiled.protocol import messages as m
 from compiled.protocol.records import Shapes
@@ -28,6 +29,9 @@ def send_builds(requests: Sequence[m.Build]) -> Steps[list[m.Reply]]:
     if settings.disabled():
         return [_DISABLED] * len(requests)
     replies: list[m.Reply] = yield Ask(requests)
+    for request, reply in zip(requests, replies, strict=True):
+        if not (isinstance(reply, m.Built) and reply.digest == request.have):
+            calls.note_in_tally(reply)
     return replies
 
 
@@ -36,6 +40,11 @@ def check_fallback(client: BaseClient, failure: m.Failure) -> None:
     error = failure.error()
     if isinstance(error, CompileError | RequestError) or not client.policy.fallback:
         raise error
+    if isinstance(error, UnavailableError):
+        from compiled.client.transport import autostart
+
+        if error.message.startswith(autostart.NOT_STARTED):
+            autostart.warn_once(client.endpoint.path, error.message)
     log.info("building in this process: %s", failure.message)
 
 
@@ -67,7 +76,7 @@ def build_request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
         name=os.fsencode(spec.name),
         context=spec.context,
         routine=spec.routine,
-        precision=spec.precision and routines.precision_name(spec.precision),
+        precision=routines.optional_precision(spec.precision),
         export=spec.export,
         shapes=spec.shapes,
         best=spec.best,
@@ -82,7 +91,7 @@ def _artifact(client: BaseClient, request: m.Build, reply: m.Reply) -> Steps[Art
     check_fallback(client, reply)
     from compiled.client import local
 
-    built = yield from calls.work(functools.partial(local.build, request))
+    built = yield from calls.work(functools.partial(local.build, request, client.endpoint.config))
     return Artifact.of(built, passed_through=reply.reason)
 
 
@@ -98,11 +107,12 @@ def compile_one(
     name: str = "",
     context: str = "",
     routine: str = "",
-    precision: str = "",
+    precision: GivenPrecision = "",
     export: bool = True,
     shapes: Shapes | None = None,
     best: bool = False,
     name_expressions: Sequence[str] = (),
+    defines: Defines | None = None,
 ) -> Steps[Artifact]:
     """Get the binary of `source` for one device, from a cache or by compiling it.
 
@@ -114,7 +124,7 @@ def compile_one(
     """
     spec = Spec(
         source=source,
-        options=options,
+        options=defined(defines) + split(options),
         backend=backend,
         device=device,
         arch=arch,
@@ -122,7 +132,7 @@ def compile_one(
         name=name,
         context=context,
         routine=routine,
-        precision=precision,
+        precision=routines.optional_precision(precision),
         export=export,
         shapes=shapes,
         best=best,
@@ -158,7 +168,7 @@ def compile_many(
 def compile_routine(
     client: BaseClient,
     routine: str,
-    precision: str = "",
+    precision: GivenPrecision = "",
     device: GivenDevice = None,
     *,
     options: GivenOptions = "",
@@ -167,15 +177,18 @@ def compile_routine(
     shapes: Shapes | None = None,
     best: bool = False,
     arch: str | None = None,
+    variant: str | int | None = None,
+    defines: Defines | None = None,
 ) -> Steps[Artifact]:
-    """Get the binary of a routine from the daemon's config or the catalogue."""
+    """Get the binary of a routine from this client's config, the daemon's, or the catalogue."""
     request = m.Build(
-        options=split(options),
+        options=defined(defines) + split(options),
+        variant=variant,
         device=calls.device_choice(device),
         arch=arch,
         context=context,
         routine=routine,
-        precision=precision and routines.precision_name(precision),
+        precision=routines.optional_precision(precision),
         parameters=dict(parameters or {}),
         shapes=shapes,
         best=best,

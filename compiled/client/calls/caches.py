@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TypedDict, Unpack
 
+from compiled.base import units
 from compiled.client import calls
 from compiled.client.artifact import Artifact, GivenDevice
 from compiled.client.base import BaseClient
@@ -60,12 +61,26 @@ def get(
 
 
 def clear(
-    client: BaseClient, cache: str | None = None, /, **filters: Unpack[Filters]
+    client: BaseClient,
+    cache: str | None = None,
+    /,
+    *,
+    older_than: float | str | None = None,
+    **filters: Unpack[Filters],
 ) -> Steps[int]:
-    """Remove the entries that match, all of them by default, and return their number."""
+    """Remove the entries that match, all of them by default, and return their number.
+
+    With `older_than`, in seconds or as in "30 d", only those go that were not used for that long.
+    """
     filters.setdefault("cache", cache)
     query(filters).check_for_removal()
-    request = m.Remove(query(filters), environment=calls.environment())
+    request: m.Request = m.Remove(query(filters), environment=calls.environment())
+    if older_than is not None:
+        try:
+            seconds = float(units.parse(units.Seconds, older_than))
+        except ValueError as error:
+            raise RequestError(f"the age to clear is wrong: {error}") from None
+        request = m.RemoveOld(query(filters), seconds, environment=request.environment)
     return (yield from calls.ask(request, m.Done)).count
 
 

@@ -14,6 +14,7 @@ from compiled.client.base import BaseClient
 from compiled.client.calls import Steps
 from compiled.client.calls.artifacts import build_request
 from compiled.compilers.options import GivenOptions, split
+from compiled.config.routines import GivenPrecision, optional_precision
 from compiled.errors import RequestError
 from compiled.protocol import messages as m
 from compiled.protocol.records import (
@@ -48,28 +49,32 @@ def _integers(parameters: Mapping[str, int] | None) -> dict[str, int]:
 
 
 def get_parameters(
-    client: BaseClient, kernel: str, precision: str | int = "", device: GivenDevice = None
+    client: BaseClient, kernel: str, precision: GivenPrecision = "", device: GivenDevice = None
 ) -> Steps[Tuning]:
     """The parameters in force, and the entry that won. The precision is single by default."""
-    return (yield from _ask(m.GetParameters(kernel, str(precision)), device, m.Parameters)).tuning
+    return (
+        yield from _ask(
+            m.GetParameters(kernel, optional_precision(precision)), device, m.Parameters
+        )
+    ).tuning
 
 
 def override_parameters(
     client: BaseClient,
     kernel: str,
     parameters: Mapping[str, int],
-    precision: str | int = "",
+    precision: GivenPrecision = "",
     device: GivenDevice = None,
 ) -> Steps[Tuning]:
     """Set every parameter of a kernel, for one device and not its twins, from the next build on."""
-    request = m.SetParameters(kernel, _integers(parameters), str(precision))
+    request = m.SetParameters(kernel, _integers(parameters), optional_precision(precision))
     return (yield from _ask(request, device, m.Parameters)).tuning
 
 
 def reset_parameters(
     client: BaseClient,
     kernel: str,
-    precision: str | int = "",
+    precision: GivenPrecision = "",
     device: GivenDevice = None,
     *,
     results: bool = False,
@@ -78,7 +83,7 @@ def reset_parameters(
 
     With `results`, what was tuned or imported for it goes too.
     """
-    request = m.ResetParameters(kernel, str(precision), results=results)
+    request = m.ResetParameters(kernel, optional_precision(precision), results=results)
     return (yield from _ask(request, device, m.Done)).count
 
 

@@ -38,6 +38,7 @@ def get_or_make(
     reply: m.Reply = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
     if not settings.disabled():
         (reply,) = yield Ask([claim])
+        calls.note_in_tally(reply)
     if isinstance(reply, m.Built):
         return reply.binary
     if isinstance(reply, m.Failure) and (client.policy.fallback or reply.reason == "nested"):

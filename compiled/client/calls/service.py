@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
+from compiled.base import settings
 from compiled.client import calls
 from compiled.client.base import BaseClient
 from compiled.client.calls import Steps
@@ -22,6 +23,38 @@ from compiled.protocol.records import Device, Miss, Outcome, Routine
 def stats(client: BaseClient) -> Steps[dict[str, Any]]:
     """The daemon's counters. This starts no daemon."""
     return (yield from calls.ask(m.GetStats(), m.Stats, may_start=False)).values
+
+
+def zero_stats(client: BaseClient) -> Steps[None]:
+    """Reset `totals` in the stats. This starts no daemon."""
+    yield from calls.ask(m.ZeroStats(), m.Done, may_start=False)
+
+
+def settings_in_force(client: BaseClient, *, may_start: bool = False) -> Steps[m.Settings]:
+    return (yield from calls.ask(m.GetSettings(), m.Settings, may_start))
+
+
+def not_in_force(daemons: m.Settings) -> Iterator[str]:
+    """Yields what this process's environment asks for and the running daemon does not do."""
+    from compiled.config import listing, load
+
+    cure = "; `compiled stop` makes way for a daemon that reads it"
+    mine, theirs = settings.config_path(), os.fsdecode(daemons.config)
+    if mine and not (theirs and os.path.realpath(mine) == os.path.realpath(theirs)):
+        yield f"{mine} is not in force, since the running daemon has {theirs or 'no config'}{cure}"
+    elif mine:
+        try:
+            rows = listing.rows(load(mine))
+        except ConfigError as error:
+            yield f"the running daemon keeps its earlier config; {error.message}"
+        else:
+            held = {each.key: each.value for each in daemons.rows if each.origin != "command line"}
+            if keys := [each.key for each in rows if held.get(each.key, each.value) != each.value]:
+                yield f"the change of {', '.join(keys)} in {mine} is not in force{cure}"
+    used = {os.path.realpath(os.fsdecode(each)) for each in daemons.read_only}
+    for folder in settings.read_only_dirs():
+        if os.path.realpath(folder) not in used:
+            yield f"{folder} of COMPILED_READ_ONLY_DIRS is not in force in the running daemon{cure}"
 
 
 def devices(client: BaseClient, selector: str = "all") -> Steps[list[Device]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import select
@@ -10,10 +11,14 @@ import sys
 import time
 from pathlib import Path
 
+from compiled import config as configs
 from compiled.base import python, settings, sockets
-from compiled.errors import UnavailableError
+from compiled.base.text import one_line
+from compiled.errors import ConfigError, UnavailableError
 
+NOT_STARTED = "the daemon did not start"
 _START_SECONDS = 30
+_QUIET_SECONDS = 60
 # How the names of the variables that a daemon keeps begin. The interpreter may need its libraries.
 _PASSED_ON = ("COMPILED_", "XDG_", "LD_LIBRARY_PATH", "DASK_", "SSL_CERT_", "USER", "LOGNAME", "TZ")
 
@@ -73,6 +78,9 @@ def start(path: Path, config: Path | None) -> None:
 
 
 def _spawn(path: Path, config: Path | None) -> None:
+    with contextlib.suppress(ConfigError):  # The daemon will say what is wrong.
+        if config and configs.load(config).library:
+            config = None  # A library has no say in the user's daemon.
     arguments = ["--on-demand", *(["--config", str(config)] if config else [])]
     log = open_beside(path, ".log", os.O_TRUNC | os.O_APPEND)
     try:
@@ -91,12 +99,32 @@ def _spawn(path: Path, config: Path | None) -> None:
             if not poller.poll(_START_SECONDS * 1000):
                 child.kill()
         if not sockets.answers(path):
-            said = os.pread(log, 4096, 0).decode(errors="replace").strip()
-            raise UnavailableError(f"the daemon did not start: {said or 'it said nothing'}")
+            said = (
+                os.pread(log, 4096, 0).decode(errors="replace").strip().removeprefix("compiled: ")
+            )
+            raise UnavailableError(f"{NOT_STARTED}: {said or 'it said nothing'}")
     finally:
         os.close(log)
 
 
+def warn_once(path: Path, trouble: str) -> None:
+    """Of the processes of one login or job that meet this trouble within a minute, one says so."""
+    text = f"compiled: warning: nothing will be cached: {one_line(trouble)}\n"
+    said = f"{os.getsid(0)} {text}".encode(errors="replace")
+    with contextlib.suppress(OSError), open(open_beside(path, ".warned"), "r+b", 0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        is_recent = time.time() - os.fstat(file.fileno()).st_mtime < _QUIET_SECONDS
+        if is_recent and file.read() == said:
+            return
+        os.pwrite(file.fileno(), said, 0)
+        file.truncate(len(said))
+    with contextlib.suppress(OSError):
+        os.write(2, text.encode(errors="replace"))
+
+
 if __name__ == "__main__":  # The C layer runs this.
     python.extend_import_path()
-    start(Path(sys.argv[1]), None)
+    try:
+        start(Path(sys.argv[1]), None)
+    except (UnavailableError, OSError) as error:
+        warn_once(Path(sys.argv[1]), str(error))

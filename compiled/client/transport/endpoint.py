@@ -26,6 +26,10 @@ class Endpoint:
     def path(self) -> Path:
         return self._path or settings.client_socket_path()
 
+    @property
+    def config(self) -> Path | None:
+        return self._config
+
     def back_off(self, why: str) -> UnavailableError:
         """After a failure that cost time, fail at once for a while."""
         self._trouble = time.monotonic() + _REST_SECONDS, why

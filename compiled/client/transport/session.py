@@ -7,12 +7,15 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from compiled.errors import ProtocolError, RequestError
+from compiled.errors import ProtocolError, RequestError, UnservableError
 from compiled.protocol import codec, files
 from compiled.protocol import messages as m
 
 OnProgress = Callable[[Any], None]  # takes Progress, or Data during an export
 _WINDOW = 256  # open requests in one lane; well under the daemon's limit for a connection
+_TOO_OLD = m.Failure.of(
+    UnservableError("the daemon is too old for this routine; restart it", reason="version")
+)
 
 
 class Call(NamedTuple):
@@ -32,6 +35,7 @@ class Session:
     def __init__(self, version: int = m.PROTOCOL_VERSION) -> None:
         self.outgoing = codec.encode(0, m.Hello(version))
         self._decoder = codec.Decoder(m.TO_CLIENT)
+        self._understood: tuple[str, ...] = ()
         self._ids = itertools.count(1)
         self._open: dict[int, Call] = {}
         self._waiting: defaultdict[int, deque[tuple[int, Call]]] = defaultdict(deque)  # by lane
@@ -79,14 +83,23 @@ class Session:
                 raise message.error()
             call = self._open.get(request_id)
             if call is None:
+                self._understood += message.understands if isinstance(message, m.Welcome) else ()
                 continue  # the greeting, a heartbeat, or late word of a cancelled request
             if isinstance(message, m.Reply):
                 self._close(request_id)
-                call.on_reply(message)
+                call.on_reply(message if self._was_understood(call.request) else _TOO_OLD)
             elif isinstance(message, m.NeedFiles):
                 self.outgoing += codec.encode(request_id, files.answer(message))
             elif isinstance(message, m.Progress | m.Data) and call.on_progress:
                 call.on_progress(message)
+
+    def _was_understood(self, request: m.Request) -> bool:
+        """An older daemon ignores these fields, and may build another routine of that name."""
+        return "own_routine" in self._understood or not (
+            isinstance(request, m.Build)
+            and request.source is None
+            and (request.own_routine or request.variant is not None)
+        )
 
     def _close(self, request_id: int) -> None:
         lane = _lane(self._open.pop(request_id).request)

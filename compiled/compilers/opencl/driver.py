@@ -72,8 +72,9 @@ def _blaming_the_source(program: _Program | None, devices: Sequence[cl.Device]) 
         if error.code not in _REJECTED:
             raise
         logs = dict.fromkeys(read_log(program, device) for device in devices if program)
+        text = f"the compiler of {devices[0].name} rejected the {_REJECTED[error.code]}"
         raise CompileError(
-            f"the compiler of {devices[0].name} rejected the {_REJECTED[error.code]}",
+            pocl.TOO_OLD if any(pocl.UNKNOWN_CPU in log for log in logs) else text,
             log=b"\n".join(logs).decode(errors="replace"),
             reason=_REJECTED[error.code],
         ) from None

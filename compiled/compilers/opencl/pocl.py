@@ -17,6 +17,11 @@ PLATFORM = "Portable Computing Language"
 _VERSION = re.compile(r"(?i)\bpocl (\d+)")
 _FOLDER_NAME = re.compile(rb"[A-P]{2}/[A-P]{37,38}")
 SOURCE_NAME = b"<source>"
+UNKNOWN_CPU = b"unknown target CPU"
+TOO_OLD = (
+    "this PoCL builds nothing, since its compiler is older than the CPU; take conda-forge's "
+    "`pocl-cpu`, and set OCL_ICD_VENDORS to that environment's lib/libpocl.so"
+)
 CACHE = ("POCL_CACHE_DIR=", "XDG_CACHE_HOME=/pocl/kcache", "HOME=/.cache/pocl/kcache")
 # Below a program's folder: a kernel's code for a local size, a zero offset and a small grid.
 LAUNCH = re.compile(

@@ -111,7 +111,7 @@ static void start_daemon(const char *python, const char *path) {
   const char *arguments[] = {python, "-P", "-m", "compiled.transport.autostart", path, NULL};
   posix_spawn_file_actions_t actions;
   if (posix_spawn_file_actions_init(&actions)) return;
-  for (int stream = 0; stream < 3; stream++)
+  for (int stream = 0; stream < 2; stream++) /* It warns on the third. */
     posix_spawn_file_actions_addopen(&actions, stream, "/dev/null", O_RDWR, 0);
   pid_t child;
   char **own = starter_environment();

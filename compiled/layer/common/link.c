@@ -12,6 +12,7 @@
 
 #include "endpoint.h"
 #include "files.h"
+#include "tally.h"
 
 enum { REST_MS = 30000, MAX_FRAME = 512 << 20 };
 
@@ -176,6 +177,7 @@ static void send_report(const char *reason, Slice digest, const char *detail) {
   Reply reply = {0};
   char text[65];
   snprintf(text, sizeof text, "%.*s", digest.size == 64 ? 64 : 0, digest.size ? (char *)digest.data : "");
+  tally("passed_through", reason);
   if (link_open(&link, *detail)) {
     frame_begin(&link.out, 1, "report", 3);
     put_text(&link.out, "detail");

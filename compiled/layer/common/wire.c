@@ -189,8 +189,11 @@ bool parse_message(Slice frame, Message *message) {
   message->contents = map_value(map, "contents");
   message->outputs = map_value(map, "outputs");
   message->lowered = map_value(map, "lowered");
+  message->seconds = map_value(map, "seconds");
   return string_field(map, "type", &message->type) && message->type.size &&
          string_field(map, "code", &message->code) &&
+         string_field(map, "reason", &message->reason) &&
+         string_field(map, "origin", &message->origin) &&
          string_field(map, "digest", &message->digest) &&
          string_field(map, "binary", &message->binary) && string_field(map, "log", &message->log) &&
          string_field(map, "launch_folder", &message->launch_folder) &&

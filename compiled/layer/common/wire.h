@@ -35,9 +35,9 @@ void put_nil(Buffer *buffer);
 /* The fields of any message from the daemon, pointing into its frame. Absent ones are empty. */
 typedef struct {
   uint64_t id, serial, lease;
-  Slice type, code, digest, binary, log, launch_folder, link_options;
+  Slice type, code, reason, origin, digest, binary, log, launch_folder, link_options;
   Slice variables, understands, paths, stamps, kernels, driver_cache, driver_files, contents; /* still encoded */
-  Slice outputs, lowered;                                                           /* so are these */
+  Slice outputs, lowered, seconds;                                                  /* so are these */
 } Message;
 
 bool parse_message(Slice frame, Message *message);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../common/tally.h"
 #include "device.h"
 #include "driver_cache.h"
 #include "queries.h"
@@ -66,6 +67,7 @@ static bool ask(const Driver *next, Program *served, const Inputs *inputs) {
   for (cl_uint i = 0; well && i < served->device_count; i++)
     fill_driver_cache(&link, &served->replies[i].message);
   link_close(&link);
+  for (cl_uint i = 0; i < served->device_count; i++) tally_reply(&served->replies[i].message);
 
   for (cl_uint i = 0; well && i < served->device_count; i++) {
     const Message *reply = &served->replies[i].message;

@@ -4,6 +4,7 @@
 
 #include "../common/endpoint.h"
 #include "../common/link.h"
+#include "../common/tally.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
@@ -56,6 +57,9 @@ EXPORT void compiled_finish(Claim *claim, const void *value, size_t size) {
     else put_nil(out);
     frame_end(out);
     link_exchange(&claim->link, &done, 1);
+    tally(value ? "compiles" : "failures", "");
+  } else {
+    tally_reply(&claim->reply.message);
   }
   link_close(&claim->link);
   free(done.frame);

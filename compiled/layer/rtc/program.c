@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "../common/loaded.h"
+#include "../common/tally.h"
 
 static Slice slice_of(const char *text) { return (Slice){(const unsigned char *)text, strlen(text)}; }
 
@@ -60,6 +61,7 @@ bool serve_compile(RtcProgram *program, int count, const char *const *options) {
   link_close(&link);
 
   const Message *reply = &program->reply.message;
+  if (well || !program->is_empty) tally_reply(reply);
   if (slice_is(reply->code, "crash")) report("crash", (Slice){0});
   if (slice_is(reply->code, "limit")) report("limit", (Slice){0});
   return well && slice_is(reply->type, "built") && reply->outputs.size;

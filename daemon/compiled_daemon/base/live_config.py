@@ -13,7 +13,7 @@ class LiveConfig:
 
     def __init__(self, config: Config, workers: int | None = None) -> None:
         """`workers` comes from the command line, and wins over every config."""
-        self._workers = workers
+        self.workers_from_command_line = workers
         self._followers: list[Callable[[], None]] = []
         self._budget_followers: list[Callable[[], None]] = []
         self.replace(config)
@@ -32,6 +32,6 @@ class LiveConfig:
 
     def count_cpus(self) -> None:
         """Sets `budget`, the number of builds that may run at once."""
-        self.budget = self._workers or self.now.workers or budget.cpus()
+        self.budget = self.workers_from_command_line or self.now.workers or budget.cpus()
         for on_change in self._budget_followers:
             on_change()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import stat
 import sys
 
 from compiled.base.text import one_line
@@ -24,12 +25,21 @@ class _Lines(logging.Formatter):
         return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname.lower()}: {text}"
 
 
-def set_up() -> None:
+def _goes_to_journal() -> bool:
     stream = os.fstat(2)
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
+def place() -> bytes:
+    """Returns where the log can be read back, as the `Settings` message has it."""
+    if _goes_to_journal():
+        return b"user-journal" if "MANAGERPID" in os.environ else b"journal"
+    return os.readlink(b"/proc/self/fd/2") if stat.S_ISREG(os.fstat(2).st_mode) else b""
+
+
+def set_up() -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(
-        _Lines(os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}")
-    )
+    handler.setFormatter(_Lines(_goes_to_journal()))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.raiseExceptions = False  # a full disk must not stop a build
     log.setLevel(logging.INFO)

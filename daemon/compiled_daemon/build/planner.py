@@ -87,6 +87,7 @@ class Planner:
         if request.source is not None:
             return await self.plan_source(caller, request, target)
         routine, reader = self._routines.require(request.routine, caller)
+        routine = routines.with_variant(routine, request.variant)
         if request.names:
             routine = msgspec.structs.replace(routine, names=routine.names + request.names)
         precision = routines.choose_precision(routine, request.precision)
@@ -225,7 +226,9 @@ class Planner:
         """A kernel with no whole entry for the device adds nothing: the source's defaults hold."""
         values = dict(routine.parameters)
         for kernel in (routine.name, *routine.kernels):
-            fixed = self._routines.fixed_tuning(kernel, routine if kernel == routine.name else None)
+            fixed = self._routines.fixed_tuning(
+                caller, kernel, routine if kernel == routine.name else None
+            )
             found = self._parameters.resolve(caller, kernel, precision, target.device, fixed)
             if found and not found.missing:
                 values |= found.parameters

@@ -27,14 +27,24 @@ class RoutineBook:
         self._client_routines[caller.uid, routine.name] = routine
 
     def names(self, caller: Caller) -> list[str]:
-        return [*self._routines, *(n for uid, n in self._client_routines if uid == caller.uid)]
+        own = [caller.own_routine.routine.name] if caller.own_routine else []
+        return [
+            *self._routines,
+            *(n for uid, n in self._client_routines if uid == caller.uid),
+            *own,
+        ]
+
+    def _callers(self, name: str, caller: Caller) -> Routine | None:
+        if caller.own_routine and caller.own_routine.routine.name == name:
+            return caller.own_routine.routine
+        return self._client_routines.get((caller.uid, name))
 
     def find(self, name: str, caller: Caller) -> Routine | None:
-        return self._client_routines.get((caller.uid, name)) or self._routines.get(name)
+        return self._callers(name, caller) or self._routines.get(name)
 
     def require(self, name: str, caller: Caller) -> tuple[Routine, Caller]:
         """Returns the routine of that name, and who reads its files."""
-        if theirs := self._client_routines.get((caller.uid, name)):
+        if theirs := self._callers(name, caller):
             return theirs, caller
         if name not in self._routines:
             raise RequestError(unknown("routine", name, self.names(caller)))
@@ -45,9 +55,13 @@ class RoutineBook:
         in_config = (each.kernel for each in self._config.now.tuning_entries)
         return list(dict.fromkeys((*self.names(caller), *in_config)))
 
-    def fixed_tuning(self, kernel: str, routine: Routine | None) -> list[TuningEntry]:
+    def fixed_tuning(
+        self, caller: Caller, kernel: str, routine: Routine | None
+    ) -> list[TuningEntry]:
         """Returns the config's entries for a kernel, and the defaults of its routine."""
-        entries = [each for each in self._config.now.tuning_entries if each.kernel == kernel]
+        own = caller.own_routine
+        every = own.tuning if own and own.tuning else self._config.now.tuning_entries
+        entries = [each for each in every if each.kernel == kernel]
         if routine and routine.parameters:
             entries.append(TuningEntry(kernel, routine.parameters, source="default"))
         return entries

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import time
+
 from msgspec.structs import replace
 
 from compiled.compilers import options
@@ -78,21 +81,23 @@ class CacheHandlers:
                 )
         return m.Done()
 
-    async def remove(self, caller: Caller, request: m.Remove) -> m.Done:
+    async def remove(self, caller: Caller, request: m.Remove | m.RemoveOld) -> m.Done:
         """The count is of binaries, or of programs if the query is for those alone."""
         request.query.check_for_removal()
         wanted = await bind(self._inventory, caller, request.query, request.environment)
+        before = time.time() - request.seconds if isinstance(request, m.RemoveOld) else math.inf
         if "binary" not in wanted.caches:
-            return m.Done(self._programs.remove(wanted.program))
+            return m.Done(
+                self._programs.remove(lambda k, p: wanted.program(k, p) and p.used < before)
+            )
         caller.require_trust("remove binaries, which all users share")
         self._builder.forget_failures()
-        if request.query in (Query(), Query(cache="binary")):
+        if isinstance(request, m.Remove) and request.query in (Query(), Query(cache="binary")):
             self._programs.remove(lambda *_: True)
             await look_up(self._inventory.probes.clear)
             return m.Done(await self._binaries.clear())
-        digests = {
-            meta.digest for _, meta in await self._binaries.find(wanted.digest, wanted.binary)
-        }
+        found = await self._binaries.find(wanted.digest, wanted.binary)
+        digests = {meta.digest for stored, meta in found if stored.used < before}
         digests -= self._pins.digests()
         await self._binaries.remove(digests, "removed")
         self._programs.remove(lambda _, program: program.meta.digest in digests)

@@ -9,18 +9,30 @@ from compiled_daemon.base.shutdown import Shutdown
 from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.handlers.status import Status
 from compiled_daemon.model.caller import Caller
+from compiled_daemon.store.database.totals import Totals
 
 
 class ServiceHandlers:
     """Reports on the daemon, and stops it."""
 
-    def __init__(self, status: Status, inventory: Inventory, shutdown: Shutdown) -> None:
+    def __init__(
+        self, status: Status, totals: Totals, inventory: Inventory, shutdown: Shutdown
+    ) -> None:
         self._status = status
+        self._totals = totals
         self._inventory = inventory
         self._shutdown = shutdown
 
     async def stats(self, caller: Caller, request: m.GetStats) -> m.Stats:
         return m.Stats(await self._status.values(caller))
+
+    async def zero_stats(self, caller: Caller, request: m.ZeroStats) -> m.Done:
+        caller.require_trust("reset the totals")
+        await self._totals.save(zero=True)
+        return m.Done()
+
+    async def settings(self, caller: Caller, request: m.GetSettings) -> m.Settings:
+        return self._status.settings()
 
     async def devices(self, caller: Caller, request: m.GetDevices) -> m.Devices:
         views, errors = await self._inventory.working_views(request.environment, caller)

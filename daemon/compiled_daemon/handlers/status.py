@@ -9,8 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from compiled.base.text import encodable
+from compiled.config import listing
 from compiled.errors import UnservableError
+from compiled.protocol import messages as m
+from compiled.protocol.records import Setting
 from compiled.version import __version__
+from compiled_daemon.base import logs
 from compiled_daemon.base.blocking import look_up
 from compiled_daemon.base.counters import Counters
 from compiled_daemon.base.folders import FULL_BYTES, Folders
@@ -21,6 +25,7 @@ from compiled_daemon.model import resources
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.store.binaries import Binaries
 from compiled_daemon.store.database.sqlite import Database
+from compiled_daemon.store.database.totals import Totals
 from compiled_daemon.store.programs import Programs
 from compiled_daemon.store.remote.tier import Tier
 from compiled_daemon.worker.confine import landlock_version
@@ -35,6 +40,7 @@ class Status:
         config: LiveConfig,
         folders: Folders,
         counters: Counters,
+        totals: Totals,
         queues: Queues,
         pool: WorkerPool,
         binaries: Binaries,
@@ -47,6 +53,7 @@ class Status:
         self._config = config
         self._folders = folders
         self._counters = counters
+        self._totals = totals
         self._queues = queues
         self._pool = pool
         self._binaries = binaries
@@ -93,6 +100,8 @@ class Status:
             "dask": self._overflow.status if self._overflow else "",
         }
         about = {
+            "totals": self._totals.values(),
+            "max_bytes": int(self._config.now.cache.max_size),
             "queues": dict(Counter(ticket.device for ticket in queues.queued)),
             "builds": builds,
             "fleet": {name: encodable(status) for name, status in fleet.items() if status},
@@ -107,6 +116,17 @@ class Status:
             "tighter_limits": resources.tighter_than(caller.pid),
         }
         return self._counters.values() | self.gauges() | about
+
+    def settings(self) -> m.Settings:
+        config = self._config.now
+        rows = listing.rows(config) + listing.from_environment(self._folders.cache)
+        if workers := self._config.workers_from_command_line:
+            rows = [
+                Setting(r.key, str(workers), "command line") if r.key == "workers" else r
+                for r in rows
+            ]
+        lower = (os.fsencode(os.path.dirname(each.folder)) for each in self._binaries.lower)
+        return m.Settings(tuple(rows), os.fsencode(config.path or ""), tuple(lower), logs.place())
 
     def _problems(self, disk_is_full: bool) -> Iterator[str]:
         if self._database.problem:

@@ -144,7 +144,7 @@ class TuningHandlers:
         return (await self._inventory.targets(caller, wanted, request.environment))[0].device
 
     def _fixed(self, caller: Caller, kernel: str) -> list[TuningEntry]:
-        return self._routines.fixed_tuning(kernel, self._routines.find(kernel, caller))
+        return self._routines.fixed_tuning(caller, kernel, self._routines.find(kernel, caller))
 
     def _all_entries(self, caller: Caller) -> list[TuningEntry]:
         names = self._routines.tuned_kernels(caller)

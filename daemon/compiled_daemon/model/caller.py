@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from compiled.errors import DeniedError
 from compiled.protocol import files
 from compiled.protocol import messages as m
-from compiled.protocol.records import File
+from compiled.protocol.records import File, OwnRoutine
 
 OWNER = os.geteuid()
 SHARED = -1  # in place of a uid: stored by the owner, and in force for all users
@@ -24,6 +24,7 @@ class Caller:
 
     uid = OWNER
     pid = 0
+    own_routine: OwnRoutine | None = None  # that came with the request
     reports_folders = True  # A client of the first release does not, which its first answer shows.
 
     @property

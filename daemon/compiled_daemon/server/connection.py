@@ -36,7 +36,11 @@ _ANY_NUMBER_AT_ONCE = m.Build, m.Claim, m.Deliver, m.GetDriverFiles, m.GetStats,
 def _welcome() -> m.Welcome:
     variables = {name: compilers.get(name).variables for name in compilers.names()}
     return m.Welcome(
-        m.PROTOCOL_VERSION, __version__, os.getpid(), variables, ("step", "verbatim", "claim")
+        m.PROTOCOL_VERSION,
+        __version__,
+        os.getpid(),
+        variables,
+        ("step", "verbatim", "claim", "own_routine"),
     )
 
 
@@ -88,6 +92,7 @@ class Exchange(Caller):
     def __init__(self, connection: Connection, request_id: int, request: m.Request) -> None:
         self.pid, self.uid, _ = connection.peer
         self.request = request
+        self.own_routine = request.own_routine
         self.size = 0  # of the frames that it holds on to
         self.questions: dict[int, asyncio.Future[m.Files | None]] = {}
         self._connection = connection

@@ -106,6 +106,7 @@ class Lifecycle:
         watches = Tasks()
         watches.start(self._watch_idleness())
         watches.start(self._watch_installation())
+        watches.start(self._parts.totals.keep_saving())
         watches.start(self._parts.recorded.follow_drivers(at_start=not self._arguments.on_demand))
         if self._parts.tier:
             watches.start(self._parts.tier.check())

@@ -45,6 +45,7 @@ from compiled_daemon.store.database.pins import PinTable
 from compiled_daemon.store.database.recipes import Recipes
 from compiled_daemon.store.database.runtimes import RuntimeTable
 from compiled_daemon.store.database.schema import tuning_database
+from compiled_daemon.store.database.totals import Totals
 from compiled_daemon.store.database.user_data import UserData
 from compiled_daemon.store.programs import Programs
 from compiled_daemon.store.remote.tier import open_tier
@@ -57,6 +58,7 @@ class Parts:
 
     def __init__(self, config: LiveConfig, folders: Folders) -> None:
         self.counters = counters = Counters()
+        self.totals = totals = Totals(folders, counters)
         self.background = background = Tasks()
         self.shutdown = Shutdown()
         self._pool = pool = WorkerPool(config, folders, counters)
@@ -123,6 +125,7 @@ class Parts:
             config,
             folders,
             counters,
+            totals,
             queues,
             pool,
             binaries,
@@ -138,7 +141,7 @@ class Parts:
         pinning = PinHandlers(inventory, planner, builder, misses, binaries, pins)
         exports = ExportHandler(config, inventory, routines, user_data, binaries, recipes, filler)
         imports = ImportHandler(config, folders, inventory, user_data, binaries, recipes)
-        service = ServiceHandlers(self.status, inventory, self.shutdown)
+        service = ServiceHandlers(self.status, totals, inventory, self.shutdown)
         self.made = made = MadeHandlers(config, binaries, tier, misses, counters, self.shutdown)
         self.handlers: Handlers = {
             m.Claim: made.claim,
@@ -152,6 +155,7 @@ class Parts:
             m.Get: caches.get,
             m.List: caches.list_entries,
             m.Remove: caches.remove,
+            m.RemoveOld: caches.remove,
             m.GetParameters: tuning.get_parameters,
             m.SetParameters: tuning.set_parameters,
             m.ResetParameters: tuning.reset_parameters,
@@ -166,6 +170,8 @@ class Parts:
             m.Import: imports.import_bundle,
             m.ShareTuning: SharingHandlers(user_data, tier, tier_off).share_tuning,
             m.GetStats: service.stats,
+            m.ZeroStats: service.zero_stats,
+            m.GetSettings: service.settings,
             m.GetDevices: service.devices,
             m.Stop: service.stop,
         }
@@ -188,4 +194,5 @@ class Parts:
                 await part.close()
         await self._binaries.close()
         await self._recipes.close()
+        await self.totals.close()
         self._database.close()
