@@ -1,59 +1,64 @@
-"""The shared tier, on a Redis on loopback."""
+"""The shared tier: Redis and S3 on loopback, and a folder on the local disk."""
 
 import contextlib
-import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from benchmarks.lab import Row, UnavailableError, in_turns, timed
-from tests.servers import Redis
+import pytest
+
+from benchmarks.lab import Row, in_turns, timed
+from tests.daemon.store.nodes import node_maker
+from tests.servers import STORES
 from tests.support import wait_until
 
 NODES = 4
 
 
-def _traffic(redis):
-    stats = redis.call("INFO", "stats")
-    names = "total_commands_processed", "total_net_input_bytes", "total_net_output_bytes"
-    return [stats[name] for name in names]
+def _on(lab, name, store):
+    node = node_maker(lambda config, start, **variables: lab.daemon(config, **variables), store)
+    nodes = [node() for _ in range(NODES)]
 
+    def prewarm(group):
+        before = store.operations()
+        with ThreadPoolExecutor(len(group)) as pool:
+            list(pool.map(lambda node: node.client.prewarm_clblast(), group))
+        return (store.operations() - before) / len(group)
 
-def fleet(lab):
-    if not shutil.which("redis-server"):
-        raise UnavailableError("redis-server is not installed")
-    redis = lab.enter_context(contextlib.closing(Redis(lab.folder)))
-    config = f'workers = 1\n[remote]\nurl = "{redis.url}"'
-    nodes = [lab.daemon(config, COMPILED_REMOTE_SECRET="benchmark") for _ in range(NODES)]
-    first, source = nodes[0], lab.gemm.read_text()
+    together = prewarm(nodes)
+    assert sum(node.counted("compiles") for node in nodes) == len(store.keys("entry"))
+    nodes[0].client.clear()
+    work, against = f"{name}, a node that finds all of CLBlast", f"each of {NODES} that build it"
+    yield Row(work, against, [prewarm(nodes[:1])], [together], "operations")
+
+    first, sources = node(PYTHONPATH=None), [lab.gemm.read_text()]  # with no count of accesses
 
     def build(origin):
         if origin != "memory":
             first.client.clear()
         if origin == "compiled":
-            redis.call("FLUSHALL")
+            sources.append(sources[-1] + " ")
         made = []
-        seconds = timed(lambda: made.append(first.client.compile(source, export=False)))
+        seconds = timed(lambda: made.append(first.client.compile(sources[-1], export=False)))
         assert made[0].origin == origin
-        wait_until(lambda: not redis.keys("lease"))
+        wait_until(lambda: not store.keys("lease"))
         return seconds
 
     build("compiled")
     origins = "compiled", "remote", "memory"
     cold, remote, local = in_turns(3 * lab.repeats, *(lambda o=each: build(o) for each in origins))
-    yield Row("Remote hit, GEMM", "a cold build", remote, cold)
-    yield Row("Remote hit, GEMM", "a local hit", remote, local)
+    yield Row(f"{name}, remote hit, GEMM", "a cold build", remote, cold)
+    yield Row(f"{name}, remote hit, GEMM", "a local hit", remote, local)
+    for each in first, *nodes:
+        each.stop()
 
-    def prewarm(group):
-        for node in group:
-            node.client.clear()
-        before = _traffic(redis)
-        with ThreadPoolExecutor(len(group)) as pool:
-            list(pool.map(lambda node: node.client.prewarm_clblast(), group))
-        return [(now - was) / len(group) for was, now in zip(before, _traffic(redis), strict=True)]
 
-    redis.call("FLUSHALL")
-    first.mark()
-    together, late = prewarm(nodes), prewarm(nodes[:1])
-    assert sum(node.counted("compiles") for node in nodes) == len(redis.keys("entry"))
-    work, against = "Redis, for a node that finds all of CLBlast", f"each of {NODES} that build it"
-    for place, (unit, scale) in enumerate([("commands", 1), ("kB in", 1e3), ("kB out", 1e3)]):
-        yield Row(work, against, [late[place] / scale], [together[place] / scale], unit)
+def fleet(lab):
+    for name, kind in STORES.items():
+        try:
+            store = kind(Path(tempfile.mkdtemp(dir=lab.folder)))
+        except pytest.skip.Exception as lack:
+            print(f"fleet on {name}: skipped, since {lack}")
+            continue
+        with contextlib.closing(store):
+            yield from _on(lab, name, store)

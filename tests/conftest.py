@@ -23,7 +23,7 @@ settings.load_profile("quick")
 
 # No test may reach the user's own daemon, config or caches.
 _home = tempfile.mkdtemp(prefix="compiled-tests-")
-for _name in [name for name in os.environ if name.startswith("COMPILED_")]:
+for _name in [name for name in os.environ if name.startswith(("COMPILED_", "AWS_"))]:
     if not _name.startswith("COMPILED_TEST_"):
         del os.environ[_name]
 # Without bytecode files, each of the many processes would compile our modules anew.

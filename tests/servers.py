@@ -1,12 +1,16 @@
-"""Real Redis and Dask, on loopback."""
+"""Real Redis, S3 and Dask, on loopback."""
 
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import time
+import urllib.request
+from types import MappingProxyType
 
 from tests.support import ROOT, require, wait_until
 
@@ -49,6 +53,8 @@ class Server:
 
 
 class Redis(Server):
+    table, variables = "", MappingProxyType({})
+
     def __init__(self, folder, *options, tls=False):
         require(shutil.which("redis-server"), "redis-server is not installed")
         require(importlib.util.find_spec("redis"), "the fleet extra is not installed")
@@ -66,6 +72,98 @@ class Redis(Server):
 
     def keys(self, kind):
         return sorted(self.call("KEYS", f"compiled:1:{kind}:*"))
+
+    def value(self, key):
+        return self.call("GET", key)
+
+    def set_value(self, key, value):
+        self.call("SET", key, value)
+
+    def operations(self):
+        return self.call("INFO", "stats")["total_commands_processed"]
+
+
+class S3(Server):
+    """MinIO with one bucket. Its keys are given outright, so that no client looks for others."""
+
+    def __init__(self, folder):
+        program = os.environ.get("COMPILED_TEST_MINIO") or shutil.which("minio")
+        require(program, "COMPILED_TEST_MINIO names no minio")
+        require(importlib.util.find_spec("obstore"), "the s3 extra is not installed")
+        import obstore
+
+        (folder / "s3/bucket").mkdir(parents=True)
+        port, user, password = free_port(), "test-user", "test-password"
+        self.endpoint = f"http://127.0.0.1:{port}"
+        self.url, self.table = "s3://bucket/team", f'endpoint = "{self.endpoint}"'
+        self.variables = {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
+        command = [program, "server", "--address", f"127.0.0.1:{port}", folder / "s3"]
+        own = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "HOME": folder}
+        own["MINIO_PROMETHEUS_AUTH_TYPE"] = "public"
+        super().__init__(command, port, MINIO_BROWSER="off", MINIO_UPDATE="off", **own)
+        self._bucket = obstore.store.S3Store.from_url(
+            self.url,
+            endpoint=self.endpoint,
+            access_key_id=user,
+            secret_access_key=password,
+            client_options={"allow_http": True},
+        )
+        self.keys("entry")  # The client tries again until the server is ready.
+
+    def keys(self, kind):
+        return sorted(e["path"] for e in self._bucket.list().collect() if e["path"].endswith(kind))
+
+    def value(self, key):
+        return bytes(self._bucket.get(key).bytes())
+
+    def set_value(self, key, value):
+        self._bucket.put(key, value)
+
+    def operations(self):
+        time.sleep(11)  # MinIO keeps its figures for ten seconds.
+        with urllib.request.urlopen(f"{self.endpoint}/minio/v2/metrics/cluster") as page:
+            counts = re.findall(r"^minio_s3_requests_total\S* (\S+)", page.read().decode(), re.M)
+        return sum(map(float, counts))
+
+
+class SharedFolder:
+    """A folder whose daemons get the habits of a network file system from tests/mount."""
+
+    table = ""
+
+    def __init__(self, folder):
+        self.root, self.switches = folder / "shared folder", folder / "switches"
+        self.root.mkdir(), self.switches.mkdir()
+        self.url = self.root.as_uri()
+        self.variables = {
+            "PYTHONPATH": f"{ROOT}/tests/mount:{ROOT}:{ROOT}/daemon",
+            "MOUNT": self.root,
+            "MOUNT_SWITCHES": self.switches,
+        }
+
+    def keys(self, kind):
+        return sorted(self.root.rglob(f"*.{kind}"))
+
+    def value(self, key):
+        return key.read_bytes()
+
+    def set_value(self, key, value):
+        key.write_bytes(value)
+
+    def operations(self):
+        return sum(each.stat().st_size for each in self.switches.glob("count"))
+
+    def freeze(self):
+        (self.switches / "hung").touch()
+
+    def thaw(self):
+        (self.switches / "hung").unlink()
+
+    def close(self):
+        """There is no server to end."""
+
+
+STORES = {"redis": Redis, "folder": SharedFolder, "s3": S3}
 
 
 def scheduler(*options):

@@ -18,7 +18,7 @@ from compiled.base import settings, units
 from compiled.base.units import Seconds, Size
 from compiled.compilers import options
 from compiled.config import tuning_entries as tuning
-from compiled.config.fleet import Dask, Remote, resolved
+from compiled.config.fleet import Dask, Remote, default_timeout, resolved
 from compiled.config.routines import check_name_expressions, precision_name
 from compiled.errors import CompiledError, ConfigError, RequestError, unknown
 from compiled.protocol.records import Routine, TuningEntry
@@ -134,7 +134,11 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         _check_values(raw, "")
         _check_keys(raw, Document, "")
         document = msgspec.convert(raw, Document, dec_hook=units.parse)
-        return msgspec.structs.replace(_resolve(document, file), given=_keys_in(raw))
+        given = _keys_in(raw)
+        if "remote.timeout" not in given:
+            remote = replace(document.remote, timeout=default_timeout(document.remote))
+            document = replace(document, remote=remote)
+        return replace(_resolve(document, file), given=given)
     except OSError as error:
         raise ConfigError(f"cannot read the config {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:

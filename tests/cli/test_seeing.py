@@ -166,7 +166,7 @@ def test_clear_older_than(new_daemon):
     assert len(daemon.entry_files()) == 2 and not daemon.client.has(old)
 
 
-def test_pocl_that_does_not_know_the_cpu_names_a_cure(new_daemon):
-    daemon = new_daemon()
-    result = daemon.cli("doctor", status=1, POCL_LLVM_CPU_NAME="generic")
-    assert re.search("older than the CPU.*\n +cure: .*pocl-cpu", result.stdout)
+def test_pocl_that_does_not_know_the_cpu_names_a_cure(daemon):
+    """The source stands in for such a CPU, by giving the words of LLVM's refusal."""
+    result = daemon.cli("build", "-", stdin="#error unknown target CPU 'generic'", status=1)
+    assert re.search("older than the CPU; .*pocl-cpu", result.stderr)

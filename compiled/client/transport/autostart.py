@@ -20,7 +20,20 @@ NOT_STARTED = "the daemon did not start"
 _START_SECONDS = 30
 _QUIET_SECONDS = 60
 # How the names of the variables that a daemon keeps begin. The interpreter may need its libraries.
-_PASSED_ON = ("COMPILED_", "XDG_", "LD_LIBRARY_PATH", "DASK_", "SSL_CERT_", "USER", "LOGNAME", "TZ")
+_PASSED_ON = (
+    *(
+        "COMPILED_",
+        "XDG_",
+        "LD_LIBRARY_PATH",
+        "USER",
+        "LOGNAME",
+        "TZ",
+        "DASK_",
+        "SSL_CERT_",
+        "AWS_",
+    ),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
+)
 
 
 def daemon_command(*arguments: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Several daemons with separate stores, and one Redis."""
+"""Several daemons with separate stores, and one Redis. test_stores.py has what holds for all."""
 
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +7,10 @@ import pytest
 
 import compiled
 from compiled import config as configs
+from tests.daemon.store.nodes import SECRET, build, node_maker
 from tests.daemons import Wire
 from tests.servers import Redis, certificate
 from tests.support import kernel, many_routines, result_of_binary, slow, wait_until, write
-
-SECRET = "the-shared-secret"
 
 
 @pytest.fixture
@@ -21,34 +20,7 @@ def redis(keep, tmp_path):
 
 @pytest.fixture
 def node(new_daemon, redis):
-    def make(more="", url=None, **variables):
-        config = f'workers = 1\n[remote]\nurl = "{url or redis.url}"\n{more}'
-        return new_daemon(config, **{"COMPILED_REMOTE_SECRET": SECRET} | variables)
-
-    return make
-
-
-def each_of(nodes, act):
-    with ThreadPoolExecutor(len(nodes)) as pool:
-        return list(pool.map(act, nodes))
-
-
-def build(node, source):
-    return node.client.compile(source, export=False)
-
-
-def test_eight_nodes_compile_once_and_split_a_prewarm(node, redis, context, tmp_path):
-    nodes = [node('timeout = "10 s"') for _ in range(8)]
-    made = each_of(nodes, lambda each: build(each, slow(5, 21)))
-    assert sorted(each.origin for each in made) == ["compiled", *["remote"] * 7]
-    assert {result_of_binary(context, each) for each in made} == {5}
-
-    config = many_routines(tmp_path, 40)
-    each_of(nodes, lambda each: each.client.prewarm(config))
-    compiles = [each.counted("compiles") for each in nodes]
-    assert sum(compiles) == 41 and sum(map(bool, compiles)) >= 4
-    assert [len(each.entry_files()) for each in nodes] == [41] * 8
-    assert (len(redis.keys("entry")), redis.keys("lease")) == (41, [])
+    return node_maker(new_daemon, redis)
 
 
 def test_lease_is_renewed_and_another_node_takes_over_from_a_dead_one(node, redis):
@@ -140,16 +112,6 @@ def test_read_only_expiry_and_what_stays_on_the_node(node, redis):
         reader.client.publish_tuning()
 
 
-def test_launch_code_follows_its_binary(node, c_program, tmp_path):
-    first, second = node(), node()
-    command = c_program("builds.c"), write(tmp_path / "k.cl", kernel(7))
-    first.serve(*command)
-    wait_until(lambda: first.counted("remote_stores") == 2)
-    assert second.serve(*command).stdout == "7\n"
-    assert second.counted("hits_by_origin.remote", "launch_compiles") == (1, 0)
-    assert second.client.get().digest and second.entry_files()[0].read_bytes().count(b"/k.so")
-
-
 def test_secret_comes_from_a_file_or_the_tier_stays_off(node, redis, tmp_path):
     write(tmp_path / "remote-secret", SECRET + "\n")
     unset = {"COMPILED_REMOTE_SECRET": None}
@@ -213,6 +175,12 @@ def test_tls_and_passwords_which_no_report_shows(node, keep, tmp_path):
                 *("hush", "redis://h/0&password=hush", "redis://h/one", "redis://h?hush=1"),
             )
         ),
+        *(
+            (f'[remote]\nurl = "{url}"', "remote.url")
+            for url in ("file://hush/x", "file:///x?hush", "s3://key:hush@bucket", "s3://h:9000/b")
+        ),
+        ('[remote]\nurl = "s3://b"\nendpoint = "https://u:hush@h"', "remote.endpoint"),
+        ('[remote]\nurl = "file:///x"\nregion = "x"', "s3://"),
         ('[remote]\nurl = "redis://h"\nca_file = "x"', "rediss://"),
         ("[remote]\nexpiry = 1e308", "remote.expiry"),
         ('[remote]\nurll = "hush"', "did you mean 'remote.url'"),

@@ -30,6 +30,10 @@ class Store(ABC):
         text = str(error).rstrip(".") or type(error).__name__
         return re.sub("|".join(map(re.escape, self.secrets)), "***", text) if self.secrets else text
 
+    def pause_between_looks(self, leases: int, waited: float) -> float:
+        """Returns how often to ask for this many leases, if the latest wait is `waited` old."""
+        return 0.1
+
     @abstractmethod
     async def ping(self) -> None:
         """Returns if the server works. Unless the tier is read-only, that includes writes."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Sequence
 from operator import methodcaller
 from typing import NamedTuple
@@ -17,7 +18,6 @@ from compiled.errors import UnavailableError
 from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.store.remote.link import Link
 
-_LOOK_SECONDS = 0.1
 # This stands in place of a holder after a failed build, so that all daemons compile at once and
 # each sees the error for itself.
 _FAILED = b"failed"
@@ -37,6 +37,7 @@ class Leases:
         self._link = link
         self._config = config
         self._awaited: dict[asyncio.Event, str] = {}
+        self._latest_wait = 0.0
         self._watcher: asyncio.Task[None] | None = None
 
     async def claim(self, key: str, *, unless: str | None) -> Lease | None:
@@ -74,7 +75,7 @@ class Leases:
     async def wait(self, key: str, seconds: float) -> None:
         """Returns when nobody holds the lease, the store fails, or the time is up."""
         event = asyncio.Event()
-        self._awaited[event] = key
+        self._awaited[event], self._latest_wait = key, time.monotonic()
         if self._watcher is None or self._watcher.done():
             self._watcher = self.tasks.start(self._watch())
         try:
@@ -92,4 +93,5 @@ class Leases:
             for event, holder in zip(awaited, holders, strict=True):
                 if holder in (None, _FAILED):
                     event.set()
-            await asyncio.sleep(_LOOK_SECONDS)
+            waited = time.monotonic() - self._latest_wait
+            await asyncio.sleep(self._link.pause_between_looks(len(awaited), waited))

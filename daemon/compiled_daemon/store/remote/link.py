@@ -26,6 +26,7 @@ class Link:
     def __init__(self, store: Store, config: Remote, counters: Counters) -> None:
         self.name = store.name
         self.problem = ""
+        self.pause_between_looks = store.pause_between_looks
         self._store = store
         self._pause, self._back = 0.0, -math.inf
         self._config = config

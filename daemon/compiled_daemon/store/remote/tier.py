@@ -76,8 +76,10 @@ class Tier:
 
     async def check(self) -> None:
         """Makes one call, so that a wrong address or password shows at the start."""
-        with contextlib.suppress(UnavailableError):
-            await self._link.call(lambda store: store.exists(self._key("tuning", "all")))
+        try:
+            await self._link.call(lambda store: store.ping())
+        except UnavailableError as error:
+            self._refused(error)
 
     async def fetch(self, digest: str, *, urgent: bool = True) -> Entry | None:
         key = self._key("entry", digest)

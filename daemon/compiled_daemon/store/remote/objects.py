@@ -1,0 +1,185 @@
+"""Leases and tables for stores that only keep whole objects under paths, and expire nothing.
+
+No two clocks are compared. A holder rewrites its lease to renew it, and a lease has run out when a
+waiter has seen it unchanged for as long as it says.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import quote
+from weakref import WeakValueDictionary
+
+import msgspec
+from cachetools import LRUCache
+
+from compiled.config.fleet import Remote
+from compiled_daemon.base.tasks import Tasks
+from compiled_daemon.store.remote.interface import Store
+
+_UNKNOWN = b"unknown"  # the holder of a lease that cannot be read, or is just being written
+_LOOKS_PER_SECOND = 20  # at leases, by one daemon
+_AT_ONCE = 8
+
+
+class Found(NamedTuple):
+    content: bytes
+    version: str
+
+
+class _Lease(msgspec.Struct, array_like=True):
+    holder: bytes
+    seconds: float
+    nonce: bytes = msgspec.field(default_factory=lambda: os.urandom(6))
+
+
+def top_folder(prefix: str) -> str:
+    return f"{quote(prefix, safe='')}-1"
+
+
+def path_of(key: str) -> str:
+    """An entry and its lease share a folder, so that a change of one shows the other on NFS."""
+    prefix, _, kind, name = key.rsplit(":", 3)
+    folder = "tuning" if kind == "tuning" else f"entries/{name[:2]}"
+    return f"{top_folder(prefix)}/{folder}/{name}.{kind}"
+
+
+class ObjectStore(Store):
+    """A subclass gives the five operations on objects, with `ping` and `read`."""
+
+    has_conditions = True
+    """Whether `put_if` works. Without it, no lease is taken."""
+
+    def __init__(self, config: Remote) -> None:
+        self.config = config
+        self._first_seen: LRUCache[tuple[str, bytes], float] = LRUCache(4096)
+        self._changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._changes = Tasks()
+        self._closing = asyncio.Event()
+
+    @abstractmethod
+    async def get(self, path: str) -> Found | None: ...
+
+    @abstractmethod
+    async def has(self, path: str) -> bool: ...
+
+    @abstractmethod
+    async def put(self, path: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    async def put_if(self, path: str, content: bytes, old: Found | None) -> bool:
+        """Writes only if the object is still as `old` has it, and returns whether it did."""
+
+    @abstractmethod
+    async def delete(self, path: str) -> None: ...
+
+    def pause_between_looks(self, leases: int, waited: float) -> float:
+        return max(0.1, min(waited / 4, 1.0), leases / _LOOKS_PER_SECOND)
+
+    async def exists(self, key: str) -> bool:
+        return await self.has(path_of(key))
+
+    async def write(self, key: str, value: bytes) -> None:
+        await self.put(path_of(key), value)
+
+    def _lease_for(self, holder: bytes) -> bytes:
+        return msgspec.msgpack.encode(_Lease(holder, float(self.config.lease)))
+
+    def _decoded(self, found: Found) -> _Lease:
+        try:
+            return msgspec.msgpack.decode(found.content, type=_Lease)
+        except msgspec.DecodeError:
+            return _Lease(_UNKNOWN, self.config.lease)
+
+    def _holder(self, path: str, found: Found | None) -> bytes | None:
+        if found is None:
+            return None
+        lease, now = self._decoded(found), time.monotonic()
+        since = self._first_seen.setdefault((path, found.content[:256]), now)
+        return lease.holder if now - since < lease.seconds else None
+
+    async def claim(self, lease: str, token: bytes, *, unless: str | None) -> bytes | None:
+        path = path_of(lease)
+        found = await self.get(path) if self.has_conditions else None
+        if holder := self._holder(path, found):
+            return holder
+        taken = self.has_conditions and await self.put_if(path, self._lease_for(token), found)
+        if self.has_conditions and not taken:  # A write that was repeated can find its own lease.
+            holder = self._holder(path, await self.get(path))
+            if holder != token:
+                return holder or _UNKNOWN
+        # Only now, since the last holder wrote its entry before it let go.
+        if unless and await self.exists(unless):
+            await self.change_lease(lease, token, b"")
+            return None
+        return token
+
+    async def change_lease(self, lease: str, token: bytes, value: bytes) -> None:
+        if self.has_conditions:
+            # A renewal that was cancelled must not land after the release.
+            change = self._changes.start(self._change(path_of(lease), token, value))
+            if error := await asyncio.shield(change):
+                raise error
+
+    async def _change(self, path: str, token: bytes, value: bytes) -> Exception | None:
+        try:
+            async with self._changing.setdefault(path, asyncio.Lock()):
+                found = await self.get(path)
+                if found and self._decoded(found).holder == token:
+                    await (self.put(path, self._lease_for(value)) if value else self.delete(path))
+                    if value not in (b"", token):
+                        self._changes.start(self._end_later(path, value))
+        except Exception as error:
+            return error
+        return None
+
+    async def _end_later(self, path: str, value: bytes) -> None:
+        """Nobody renews such a value, and each newcomer would take it for a fresh one."""
+        closing = asyncio.ensure_future(self._closing.wait())
+        try:
+            await asyncio.wait([closing], timeout=self.config.lease)
+        finally:
+            closing.cancel()
+        await self._change(path, value, b"")
+
+    async def holders(self, leases: Sequence[str]) -> Sequence[bytes | None]:
+        turns = asyncio.Semaphore(_AT_ONCE)
+
+        async def holder(path: str) -> bytes | None:
+            async with turns:
+                return self._holder(path, await self.get(path))
+
+        return await asyncio.gather(*(holder(path_of(each)) for each in leases))
+
+    async def read_table(self, key: str) -> dict[str, bytes]:
+        return _table_in(await self.get(path_of(key)))
+
+    async def swap(self, key: str, changes: Mapping[str, tuple[bytes, bytes]]) -> bool:
+        table = _table_in(found := await self.get(path := path_of(key)))
+        fitting = {name: new for name, (old, new) in changes.items() if table.get(name, b"") == old}
+        content = msgspec.msgpack.encode(table | fitting)
+        if fitting and not (self.has_conditions and await self.put_if(path, content, found)):
+            if self.has_conditions:
+                await asyncio.sleep(0.05)  # Another node is at it.
+                return False
+            await self.put(path, content)
+        return len(fitting) == len(changes)
+
+    async def close(self) -> None:
+        self._closing.set()
+        try:
+            await self._changes.finish()
+        finally:
+            await self._changes.cancel()
+
+
+def _table_in(found: Found | None) -> dict[str, bytes]:
+    try:
+        return msgspec.msgpack.decode(found.content, type=dict[str, bytes]) if found else {}
+    except (msgspec.DecodeError, UnicodeError):
+        return {"damaged": found.content[:1] if found else b""}  # No seal passes, so it is counted.

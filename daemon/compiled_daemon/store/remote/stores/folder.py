@@ -1,0 +1,258 @@
+"""A folder that the nodes share, as on NFS or Lustre.
+
+It relies only on exclusive creation and on renaming, which such file systems do atomically.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import os
+import random
+import re
+import stat
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import unquote, urlsplit
+
+from cachetools import LRUCache
+
+from compiled.config.fleet import Remote
+from compiled_daemon.base.logs import log
+from compiled_daemon.store.remote.interface import RefusedError, Store
+from compiled_daemon.store.remote.objects import Found, ObjectStore, path_of, top_folder
+
+T = TypeVar("T")
+SCHEMES = ("file",)
+
+_MOST_THREADS = 64  # A hung mount keeps each for good.
+_LARGEST = 1 << 30
+_REFUSALS = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EISDIR
+_OURS = re.compile(r"[0-9a-f]{64}\.(entry|lease)(\.[0-9a-f]+\.(?:part|turn))?")
+_HOUR, _DAY = 3600, 86400
+_LOW_WATER, _SWEEP_STEP = 0.9, 0.05  # shares of `max_size`
+
+
+class Folder(ObjectStore):
+    """The plain methods block, and `_run` gives each a thread that no exit waits for."""
+
+    def __init__(self, config: Remote) -> None:
+        super().__init__(config)
+        self._root = Path(unquote(urlsplit(config.url or "").path))
+        self._top = self._root / top_folder(config.prefix)
+        self.name = f"file://{self._root}"
+        self._threads = threading.BoundedSemaphore(_MOST_THREADS)
+        self._turns_seen: LRUCache[Path, float] = LRUCache(1024)
+        self._sweeping: Future[None] | None = None
+        self._has_written = False
+        # From a random start, nodes that each write little still sweep once for each step.
+        self._until_sweep = random.random() * _SWEEP_STEP * config.max_size
+
+    def _start(self, work: Callable[[], T]) -> Future[T]:
+        if not self._threads.acquire(blocking=False):
+            raise TimeoutError
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(_despite_stale_handles(work))
+            except Exception as error:
+                future.set_exception(error)
+            finally:
+                self._threads.release()
+
+        threading.Thread(target=run, name="shared-folder", daemon=True).start()
+        return future
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wrap_future(self._start(work))
+        except OSError as error:
+            if error.errno in _REFUSALS:
+                raise RefusedError(str(error)) from None
+            raise
+
+    async def ping(self) -> None:
+        await self._run(
+            lambda: _refresh(self._root) if self.config.read_only else self._make(self._top)
+        )
+
+    async def read(self, key: str, *, renew: bool) -> bytes | None:
+        return await self._run(lambda: _read(self._root / path_of(key), renew=renew))
+
+    async def get(self, path: str) -> Found | None:
+        content = await self._run(lambda: _read(self._root / path))
+        return None if content is None else Found(content, "")
+
+    async def has(self, path: str) -> bool:
+        def look(file: Path = self._root / path) -> bool:
+            with contextlib.suppress(FileNotFoundError):
+                _refresh(file.parent)
+                return bool(file.lstat())
+            return False
+
+        return await self._run(look)
+
+    async def put(self, path: str, content: bytes) -> None:
+        await self._run(lambda: self._replace(self._root / path, content))
+
+    async def put_if(self, path: str, content: bytes, old: Found | None) -> bool:
+        file = self._root / path
+        if old is None and path.endswith(".lease"):  # A reader may find it empty for a moment.
+            return await self._run(lambda: self._create(file, content))
+        return await self._run(lambda: self._replace_if(file, content, old and old.content))
+
+    async def delete(self, path: str) -> None:
+        await self._run(lambda: (self._root / path).unlink(missing_ok=True))
+
+    async def write(self, key: str, value: bytes) -> None:
+        if len(value) > self.config.max_size * _LOW_WATER:
+            raise RefusedError(f"an entry of {len(value)} bytes is too large for `max_size`")
+        await super().write(key, value)
+        self._until_sweep -= len(value)
+        is_due, is_first, self._has_written = self._until_sweep <= 0, not self._has_written, True
+        if (is_due or is_first) and not (self._sweeping and not self._sweeping.done()):
+            self._until_sweep = _SWEEP_STEP * self.config.max_size if is_due else self._until_sweep
+            self._sweeping = self._start(lambda: self._sweep(is_due))
+
+    async def close(self) -> None:
+        await super().close()
+        if self._sweeping:
+            await asyncio.wrap_future(self._sweeping)
+
+    def _share(self, made: Path | int, *, is_folder: bool) -> None:
+        """Gives it the group and the rights of the root, whatever this user's umask."""
+        root = self._root.stat()
+        with contextlib.suppress(PermissionError):
+            os.chown(made, -1, root.st_gid)
+        with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+            os.chmod(made, root.st_mode & (0o2777 if is_folder else 0o666))
+
+    def _make(self, folder: Path) -> None:
+        """A missing parent of the root may be a missing mount, and is an error."""
+        if folder.is_dir():
+            return _refresh(folder)
+        if folder != self._root:
+            self._make(folder.parent)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            self._share(folder, is_folder=True)
+        return None
+
+    def _create(self, file: Path, content: bytes) -> bool:
+        self._make(file.parent)
+        try:
+            with open(file, "xb") as opened:
+                self._share(opened.fileno(), is_folder=False)
+                opened.write(content)
+        except FileExistsError:
+            return False
+        except OSError:
+            with contextlib.suppress(OSError):
+                file.unlink()
+            raise
+        return True
+
+    def _replace(self, file: Path, content: bytes) -> None:
+        partial = file.with_name(f"{file.name}.{os.urandom(8).hex()}.part")
+        self._create(partial, content)
+        try:
+            partial.replace(file)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            raise
+
+    def _replace_if(self, file: Path, content: bytes, old: bytes | None) -> bool:
+        """Of the nodes that have read `old`, the one that creates a file named after it may go."""
+        turn = file.with_name(f"{file.name}.{hashlib.sha256(old or b'').hexdigest()[:16]}.turn")
+        if not self._create(turn, b""):
+            now = time.monotonic()
+            if now - self._turns_seen.setdefault(turn, now) > self.config.lease:  # Its maker died.
+                self._turns_seen.pop(turn, None)
+                turn.unlink(missing_ok=True)
+            return False
+        try:
+            if is_same := _read(file) == old:
+                self._replace(file, content)
+            return is_same
+        finally:
+            turn.unlink(missing_ok=True)
+
+    def _sweep(self, is_due: bool) -> None:
+        """Unless it is due, this sweeps only if no node has done so for a day."""
+        mark = self._top / "swept"
+        try:
+            if is_due or not mark.exists() or abs(time.time() - mark.stat().st_mtime) > _DAY:
+                self._replace(mark, b"")
+                self._remove_oldest(mark.stat().st_mtime)  # by the clock that dates the files
+        except OSError as error:
+            log.warning("%s cannot be kept within `max_size`: %s", self.name, error)
+
+    def _remove_oldest(self, now: float) -> None:
+        """Nodes that do this at once choose the same files, so no more goes than one would take."""
+        entries = []
+        for file in self._top.glob("entries/??/*"):
+            with contextlib.suppress(OSError):
+                if name := _OURS.fullmatch(file.name):
+                    status = file.lstat()
+                    if name.groups() == ("entry", None):
+                        entries.append((status.st_mtime, status.st_size, file))
+                    elif now - status.st_mtime > _DAY:  # A node that died has left it.
+                        file.unlink()
+        total = sum(size for _, size, _ in entries)
+        goal = self.config.max_size * _LOW_WATER if total > self.config.max_size else total
+        for used, size, file in sorted(entries):
+            if total <= goal and not 0 < self.config.expiry < now - used:
+                break
+            with contextlib.suppress(OSError):
+                file.unlink()
+            total -= size
+
+
+def _refresh(folder: Path) -> None:
+    """An NFS client remembers that a name was absent, until the folder is opened and has changed."""
+    os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def _read(file: Path, *, renew: bool = False) -> bytes | None:
+    """What is no plain file of a likely size reads as empty, which no seal passes."""
+    try:
+        _refresh(file.parent)
+        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ELOOP):
+            raise
+        return None if error.errno == errno.ENOENT else b""
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST:
+            return b""
+        if renew and abs(time.time() - status.st_mtime) > _HOUR:  # Each use would cost a write.
+            with contextlib.suppress(OSError):
+                os.utime(descriptor)
+        with open(descriptor, "rb", closefd=False) as opened:
+            return opened.read()
+    finally:
+        os.close(descriptor)
+
+
+def _despite_stale_handles(work: Callable[[], T]) -> T:
+    """A handle is stale if another node has replaced or removed its file. The name still works."""
+    for _ in range(3):
+        try:
+            return work()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return work()
+
+
+def connect(config: Remote) -> Store:
+    return Folder(config)

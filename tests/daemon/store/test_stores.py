@@ -1,0 +1,117 @@
+"""What the shared tier promises, on Redis, in a folder and on S3."""
+
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import compiled
+from tests.daemon.store.nodes import build, each_of, node_maker
+from tests.servers import STORES
+from tests.support import kernel, many_routines, result_of_binary, slow, wait_until, write
+
+
+@pytest.fixture(params=STORES)
+def store(request, keep, tmp_path):
+    return keep(STORES[request.param](tmp_path))
+
+
+@pytest.fixture
+def node(new_daemon, store):
+    return node_maker(new_daemon, store)
+
+
+def test_eight_nodes_compile_once_and_split_a_prewarm(node, store, context, tmp_path):
+    nodes = [node('timeout = "10 s"\nlease = "20 s"') for _ in range(8)]
+    made = each_of(nodes, lambda each: build(each, slow(5, 21)))
+    assert sorted(each.origin for each in made) == ["compiled", *["remote"] * 7]
+    assert {result_of_binary(context, each) for each in made} == {5}
+
+    config = many_routines(tmp_path, 24)
+    each_of(nodes, lambda each: each.client.prewarm(config))
+    compiles = [each.counted("compiles") for each in nodes]
+    assert sum(compiles) == 25 and sum(map(bool, compiles)) >= 4
+    assert [len(each.entry_files()) for each in nodes] == [25] * 8
+    assert (len(store.keys("entry")), store.keys("lease")) == (25, [])
+
+
+def test_killed_holder_fails_no_request(node, store):
+    holder, heir = node('lease = "1 s"'), node('wait = "1 h"')
+    heir.client.devices()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(compiled.Client(holder.socket).compile, slow(1, 23), export=False)
+        wait_until(lambda: store.keys("lease"))
+        second = pool.submit(build, heir, slow(1, 23))
+        wait_until(lambda: heir.counted("remote_waits"))
+        holder.kill()
+        assert first.result().passed_through and second.result().origin == "compiled"
+    wait_until(lambda: store.keys("entry") and not store.keys("lease"))
+
+
+def test_frozen_store_fails_no_request_and_holds_up_no_exit(node, store):
+    holder, waiter = (node('timeout = "1 s"') for _ in range(2))
+    waiter.client.devices()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(build, holder, slow(1, 23))
+        wait_until(lambda: store.keys("lease"))
+        second = pool.submit(build, waiter, slow(1, 23))
+        wait_until(lambda: waiter.counted("remote_waits"))
+        store.freeze()
+        assert first.result().origin == second.result().origin == "compiled"
+    assert build(waiter, kernel(2)).origin == "compiled"
+    assert (waiter.log.count("building locally"), waiter.counted("remote_errors")) == (1, 1)
+    holder.restart()
+    store.thaw()
+    wait_until(lambda: all(each.stats()["fleet"] == {"remote": "ok"} for each in (holder, waiter)))
+    assert [build(each, kernel(3)).origin for each in (waiter, holder)] == ["compiled", "remote"]
+
+
+def test_altered_entry_is_never_served_and_is_replaced(node, store, context):
+    writer, reader = node(), node()
+    digests = [build(writer, kernel(n)).digest for n in range(5)]
+    wait_until(lambda: not store.keys("lease"))
+    keys = [next(key for key in store.keys("entry") if each in str(key)) for each in digests]
+    values = list(map(store.value, keys))
+    forged = values[1][:33] + zlib.compress(zlib.decompress(values[1][33:]), 9)
+    for key, value in zip(keys, [values[4], forged, values[2][:-1], b""], strict=False):
+        store.set_value(key, value)
+    for n in range(4):
+        made = build(reader, kernel(n))
+        assert (made.origin, result_of_binary(context, made)) == ("compiled", n)
+    assert reader.counted("remote_rejected", "miss_reasons.unauthentic") == (4, 4)
+    writer.client.clear()
+    assert build(writer, kernel(0)).origin == "remote"
+
+
+def test_failed_build_holds_up_nobody_and_leaves_no_lease(node, store):
+    first, second = node('lease = "4 s"'), node()
+    second.client.devices()
+    with pytest.raises(compiled.CompileError, match="on purpose"):
+        build(first, "#error on purpose")
+    wait_until(lambda: b"failed" in store.value(store.keys("lease")[0]))
+    with pytest.raises(compiled.CompileError, match="on purpose"):
+        build(second, "#error on purpose")
+    assert second.counted("remote_waits") == 0
+    wait_until(lambda: not store.keys("lease"))
+
+
+def test_read_only_node_and_launch_code(node, store, c_program, tmp_path):
+    writer, reader = node(), node("read_only = true")
+    command = c_program("builds.c"), write(tmp_path / "k.cl", kernel(7))
+    writer.serve(*command)
+    wait_until(lambda: writer.counted("remote_stores") == 2)
+    assert reader.serve(*command).stdout == "7\n"
+    assert reader.counted("hits_by_origin.remote", "launch_compiles") == (1, 0)
+    assert build(reader, kernel(2)).origin == "compiled"
+    with pytest.raises(compiled.DeniedError):
+        reader.client.publish_tuning()
+    reader.stop()
+    assert (len(store.keys("entry")), store.keys("lease")) == (1, [])
+
+
+def test_nodes_that_publish_at_once_lose_nothing(node):
+    nodes, shapes = [node() for _ in range(3)], compiled.shapes(["float32[8]"])
+    for number, each in enumerate(nodes):
+        each.client.record_runtime("axpy", shapes, 0.5, options=f"-DN={number}")
+    assert each_of(nodes, lambda each: each.client.publish_tuning().runtimes) == [1] * 3
+    assert each_of(nodes, lambda each: each.client.pull_tuning().runtimes) == [2] * 3
