@@ -24,18 +24,23 @@ def note(outcome: str, detail: object = "") -> None:
             file.write(f"{outcome} {detail}\n".encode(errors="replace"))
 
 
-def read(path: str) -> dict[str, Any]:
-    """Returns the account under the names of the daemon's counters."""
+def take(path: str) -> dict[str, Any]:
+    """Returns the account under the names of the daemon's counters, and removes its file.
+
+    The lines go on to the account of an enclosing run, if there is one.
+    """
     names = "hits", "compiles", "failures", "passed_through", "seconds_saved"
     counts: dict[str, Any] = dict.fromkeys(names, 0) | {"pass_reasons": {}}
     with open(path, errors="replace") as file:
         for outcome, _, detail in (line.strip().partition(" ") for line in file):
+            note(outcome, detail)
             if outcome in counts:
                 counts[outcome] += 1
             if outcome == "hits":
                 counts["seconds_saved"] += float(detail or 0)
             elif outcome == "passed_through":
                 counts["pass_reasons"][detail] = counts["pass_reasons"].get(detail, 0) + 1
+    os.unlink(path)
     return counts
 
 

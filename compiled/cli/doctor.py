@@ -90,7 +90,7 @@ def _daemon(client: Client) -> Iterator[Finding]:
         yield Finding("versions", "warning", detail, "restart the daemon: `compiled stop`")
     with contextlib.suppress(ProtocolError):  # An older daemon cannot say.
         for each in service.not_in_force(client.run(service.settings_in_force(client))):
-            detail, _, cure = each.partition("; ")
+            detail, _, cure = each.rpartition("; ")
             yield Finding("config", "problem", detail, cure)
     for problem in stats["problems"]:
         detail, _, cure = problem.rpartition("; ")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import sys
 
 from compiled.base import settings
 from compiled.layer import run as process
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 def _say(text: str) -> None:
     from compiled.base.text import one_line
 
-    print(f"compiled: {one_line(text)}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # The command's exit code matters more.
+        os.write(2, f"compiled: {one_line(text)}\n".encode(errors="backslashreplace"))
 
 
 def _trouble(strict: bool) -> str:
@@ -32,6 +33,8 @@ def _trouble(strict: bool) -> str:
             if strict:
                 config.load()
             in_force = client.run(service.settings_in_force(client, may_start=strict))
+            if strict and (problems := client.run(service.stats(client))["problems"]):
+                return str(problems[0])
         except CompiledError as error:
             if strict and error.reason != "unknown-type":  # An older daemon has answered.
                 return error.message
@@ -68,13 +71,20 @@ def run(command: Sequence[str], *, summary: bool = False, strict: bool = False) 
     if not summary:
         process.become(command, variables)
 
+    _run_with_summary(command, variables)
+
+
+def _run_with_summary(command: Sequence[str], variables: dict[bytes, bytes]) -> NoReturn:
     import tempfile
 
     from compiled.base import tally
 
-    with tempfile.NamedTemporaryFile(prefix="compiled-run-") as file:
-        variables[tally.VARIABLE.encode()] = os.fsencode(file.name)
-        code = process.run_as_child(command, variables)
-        for topic, words in tally.in_words(tally.read(file.name)).items():
+    descriptor, path = tempfile.mkstemp(prefix="compiled-run-")
+    os.close(descriptor)
+    code = process.run_as_child(command, variables | {tally.VARIABLE.encode(): os.fsencode(path)})
+    try:
+        for topic, words in tally.in_words(tally.take(path)).items():
             _say(f"{topic:16}{words}")
+    except OSError as error:
+        _say(f"there is no summary, since {path} is gone: {error.strerror}")
     process.exit_like(code)

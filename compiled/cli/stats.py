@@ -41,12 +41,15 @@ def _print_for_a_person(values: dict[str, Any]) -> None:
     totals = values.get("totals", values)  # An older daemon has none.
     lines = tally.in_words(totals)
     if launches := totals.get("launches_compiled_by_callers"):
-        lines["launches"] = f"{launches} shapes that callers still had to compile"
+        lines["launches"] = f"{launches} still compiled by callers"
     limit = f" of {show_size(values['max_bytes'])}" if "max_bytes" in values else ""
-    lines["size"] = f"{show_size(values['disk_bytes'])}{limit}, {values['entries']} entries"
+    lines["size"] = (
+        f"{show_size(values['disk_bytes'])}{limit}, {values['entries']} {'entry' if values['entries'] == 1 else 'entries'}"
+    )
     lines["folder"] = values["cache"]
     if "since" in totals:
         lines["counted since"] = time.strftime("%Y-%m-%d %H:%M", time.localtime(totals["since"]))
+    lines |= values.get("fleet", {})
     lines["daemon"] = f"process {values['pid']}" if values["running"] else "none is running"
     for topic, words in (*lines.items(), *(("problem", each) for each in values["problems"])):
         click.echo(f"{topic:16}{one_line(words)}")

@@ -33,6 +33,8 @@ def split(options: GivenOptions) -> tuple[bytes, ...]:
 
 def defined(defines: Defines | None) -> tuple[bytes, ...]:
     """Returns one -D for each. True and False are 1 and 0, and None gives a name no value."""
+    if not isinstance(defines, Mapping | None):
+        raise RequestError(f"`defines` must map names to values, unlike {defines!r}")
     words = []
     for name, value in (defines or {}).items():
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()):

@@ -90,7 +90,7 @@ def _check_url(table: Remote) -> None:
     if not (path and re.fullmatch(path, url.path)) or url.fragment or "@" in url.query:
         raise ConfigError(
             "`remote.url` must be like file:///folder, s3://bucket/prefix, redis://host:6379/0, "
-            "rediss://... or unix:///path, with any special characters of a password percent-encoded"
+            "rediss://... or unix:///path, with special characters of a password percent-encoded"
         )
     known = _QUERY | _TLS_QUERY if url.scheme == "rediss" else _QUERY
     if parse_qs(url.query).keys() - known:

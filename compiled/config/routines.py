@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias
 
 import msgspec
 
@@ -49,6 +50,14 @@ def precision_name(given: GivenPrecision) -> str:
 
 def optional_precision(given: GivenPrecision) -> str:
     return "" if given is None or (isinstance(given, str) and not given) else precision_name(given)
+
+
+def checked_variant(given: object) -> str | int | None:
+    if given is None or isinstance(given, str):
+        return given
+    if not isinstance(given, SupportsIndex):
+        raise RequestError(f"a variant is a name or a place in the list, not {given!r}")
+    return int(operator.index(given))
 
 
 def with_variant(routine: Routine, variant: str | int | None) -> Routine:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import NoReturn
 
+_WITNESS_SECONDS = 0.1
+
 
 def fail(status: int, text: str) -> NoReturn:
     from compiled.base.text import printable
@@ -40,7 +42,7 @@ def environment() -> dict[bytes, bytes]:
     try:
         added = {} if settings.disabled() else layer.variables()
     except OSError as error:
-        fail(125, str(error))
+        fail(125, f"the layer cannot be had: {error}")
     return given | {os.fsencode(name): os.fsencode(value) for name, value in added.items()}
 
 
@@ -56,23 +58,37 @@ def become(command: Sequence[str], variables: dict[bytes, bytes]) -> NoReturn:
 
 
 def run_as_child(command: Sequence[str], variables: dict[bytes, bytes]) -> int:
-    """Returns the exit code, or minus the signal that ended the command."""
-    names = "HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "CHLD"
-    watched = [getattr(_signal, f"SIG{name}") for name in names]
+    """Passes signals on. Returns the exit code, or minus the signal that ended the command."""
+    import select
+
+    from compiled.base.libraries import die_with_parent
+
+    for_jobs = (getattr(_signal, f"SIG{name}") for name in ("TSTP", "TTIN", "TTOU", "CONT"))
+    watched = _signal.valid_signals() - {*for_jobs}
     on_child = _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # If ignored, it has no status.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, watched)
     if not (child := os.fork()):
+        die_with_parent()
         _signal.signal(_signal.SIGCHLD, on_child)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         try:
             become(command, variables)
         except SystemExit as end:
             os._exit(int(end.code or 0))
+    # A signal to the whole process group reaches the command by itself, and must not come twice.
+    # Only another member of the group can tell such a signal from one to this process alone.
+    heard, told = os.pipe()
+    if not (witness := os.fork()):
+        die_with_parent()
+        while True:
+            os.write(told, bytes([_signal.sigwait(watched)]))
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        sent = _signal.sigwaitinfo(watched)
-        # What the terminal sends has no sender, and reaches the command by itself.
-        if sent.si_signo != _signal.SIGCHLD and sent.si_pid:
-            os.kill(child, sent.si_signo)
+        if (number := _signal.sigwait(watched)) != _signal.SIGCHLD:
+            is_for_group = select.select([heard], [], [], _WITNESS_SECONDS)[0] and os.read(heard, 1)
+            if not is_for_group:
+                os.kill(child, number)
+    os.kill(witness, _signal.SIGKILL)
+    os.waitpid(witness, 0)
     return os.waitstatus_to_exitcode(ended[1])
 
 

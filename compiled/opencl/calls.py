@@ -86,6 +86,6 @@ def get_routine(
         parameters=tuple(sorted((parameters or {}).items())),
         shapes=shapes,
         best=best,
-        variant=variant,
+        variant=routines.checked_variant(variant),
     )
     return (yield from _obtain_in_context(client, context, [arguments]))[0]

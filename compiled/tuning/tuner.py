@@ -51,29 +51,32 @@ def tune(
     on_progress: OnProgress | None = None,
     attempt: Attempt | None = None,
     shapes: Shapes | None = None,
+    variant: str | int | None = None,
 ) -> Steps[TuneResult]:
     """Try up to `trials` sets of parameters, and store the fastest that gives right results.
 
     Half are drawn at random, and the rest are neighbours of the best so far.
 
-    For a routine of your own, `attempt(queue, program, parameters)` launches a variant and checks
+    For a routine of your own, `attempt(queue, program, parameters)` launches a candidate and checks
     it. It returns a false value if the result is wrong. Otherwise it returns a function that only
     launches, which is timed, or True to be timed itself. `device` may then be your own queue, and
-    `shapes` says what the timings are recorded under.
+    `shapes` says what the timings are recorded under. The winner holds for all of the routine's
+    variants, and `variant` is the one that is built to find it.
     """
     from compiled.client.local import find_routine
     from compiled.tuning.trials import Bench
 
+    variant = routines.checked_variant(variant)
     found = find_routine(routine, client.endpoint.config)
     bench = yield from calls.work(functools.partial(Bench, found, precision, device, size, attempt))
     shapes = shapes or bench.shapes
     default, tried = bench.routine.parameters, bench.tried
     batch = bench.first_batch(max(1, trials // 2))
     while batch := batch[: max(trials, 1) - len(tried)]:
-        yield calls.Ask([_request(bench, each) for each in batch])  # all build at once
+        yield calls.Ask([_request(bench, each, variant) for each in batch])  # all build at once
         checked = []
         for parameters in batch:
-            checked.append((yield from _checked(client, bench, parameters)))
+            checked.append((yield from _checked(client, bench, parameters, variant)))
             if on_progress:
                 outcome = Outcome(routine, bench.precision, "", "", "")
                 on_progress(m.Progress(len(tried), trials, outcome))
@@ -122,21 +125,30 @@ def tune(
     )
 
 
-def _request(bench: Bench, parameters: dict[str, int]) -> m.Build:
+def _request(bench: Bench, parameters: dict[str, int], variant: str | int | None) -> m.Build:
     return m.Build(
         device=calls.device_choice(bench.device),
         routine=bench.routine.name,
         precision=bench.precision,
         parameters=parameters,
+        variant=variant,
         environment=calls.environment("opencl"),
     )
 
 
-def _checked(client: BaseClient, bench: Bench, parameters: dict[str, int]) -> Steps[Trial]:
+def _checked(
+    client: BaseClient, bench: Bench, parameters: dict[str, int], variant: str | int | None
+) -> Steps[Trial]:
     name, context = bench.routine.name, bench.queue.context
     try:
         program = yield from programs.get_routine(
-            client, context, name, bench.precision, parameters=parameters, devices=[bench.device]
+            client,
+            context,
+            name,
+            bench.precision,
+            parameters=parameters,
+            devices=[bench.device],
+            variant=variant,
         )
     except CompileError as error:
         return bench.reject(parameters, error.message)

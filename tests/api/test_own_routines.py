@@ -85,22 +85,27 @@ def test_variants_defines_and_numpy_precisions(new_daemon, context, tmp_path, ru
 def test_prewarmed_variant_is_a_hit(daemon, tmp_path):
     config = library(tmp_path, "a", "V", 'variants = ["-DV=1", "-DV=2"]', 'library = "a"')
     with compiled.Client(daemon.socket, config=config) as client:
-        client.prewarm(config)
-        assert client.compile_routine("gemm", variant=1).origin == "memory"
+        assert [each.routine for each in client.prewarm()] == ["a/gemm"] * 2
+        assert client.compile_routine("gemm", variant=np.int64(1)).origin == "memory"
+        assert not client.entries(precision=np.float64)
 
 
 def test_tuning_a_routine_of_ones_own(daemon, context, tmp_path):
-    more = "parameters = { N = 1 }\nsearch = { N = [1, 2, 3] }"
-    config = library(tmp_path, "a", "N == 3 ? 0 : 7", more, 'library = "a"')
+    more = "parameters = { N = 1 }\nsearch = { N = [1, 2, 3] }\nvariants = ['-DV=7']"
+    config = library(tmp_path, "a", "N == 3 ? 0 : V", more, 'library = "a"')
 
     def attempt(queue, program, parameters):
         slow = parameters["N"] == 1
         return result_of(program) == 7 and (lambda: slow and time.sleep(0.02))
 
     with compiled.Client(daemon.socket, config=config) as client:
-        result = client.tune("gemm", device=cl.CommandQueue(context), attempt=attempt)
+        result = client.tune("gemm", device=cl.CommandQueue(context), attempt=attempt, variant=0)
         assert result.rejected == [({"N": 3}, "its result is wrong")]
-        assert client.get_routine(context, "gemm").parameters == result.parameters == {"N": 2}
+        assert (
+            client.get_routine(context, "gemm", variant=0).parameters
+            == result.parameters
+            == {"N": 2}
+        )
         with pytest.raises(compiled.RequestError, match="`attempt`"):
             client.tune("gemm")
 

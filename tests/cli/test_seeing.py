@@ -61,6 +61,37 @@ def test_summary_passes_signals_on_and_ends_as_the_command_does(daemon):
     assert "No such file" in daemon.cli("run", "--summary", "no-such-program", status=127).stderr
 
 
+def test_summary_gives_a_signal_to_the_group_once(daemon):
+    code = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])  # Each of these is delivered.
+print(flush=True)
+signal.sigwait([signal.SIGRTMIN])
+print(signal.sigtimedwait([signal.SIGRTMIN], 1))
+"""
+    command = [sys.executable, "-m", "compiled", "run", "--summary", sys.executable, "-c", code]
+    how = {"env": daemon.environment(), "stdout": subprocess.PIPE, "process_group": 0}
+    with subprocess.Popen(command, **how) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGRTMIN)
+        assert process.stdout.read() == b"None\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["sh -c 'exit 3' 2>/dev/full", "sh -c 'exit 3' 2>&-", "sh -c 'rm $COMPILED_TALLY; exit 3'"],
+)
+def test_summary_that_cannot_be_given_keeps_the_exit_code(daemon, script):
+    daemon.run(["sh", "-c", f"{sys.executable} -m compiled run --summary -- {script}"], status=3)
+
+
+def test_damaged_totals_begin_anew(new_daemon):
+    daemon = new_daemon(start=False)
+    write(daemon.cache / "state/totals.sqlite", "damaged" * 1000)
+    daemon.start().client.compile(kernel(1), export=False)
+    assert daemon.restart().stats()["totals"]["compiles"] == 1
+
+
 def test_totals_outlive_the_daemon_and_can_be_reset(new_daemon):
     daemon = new_daemon('[cache]\nmax_size = "1 GiB"')
     for _ in range(2):
@@ -109,6 +140,9 @@ def test_strict_needs_a_daemon(new_daemon):
         daemon = new_daemon(config, start=False, COMPILED_AUTOSTART=1)
         result = daemon.cli(*command, status=125, **variables)
         assert cause in result.stderr and not result.stdout
+    unwritable = new_daemon()
+    write(unwritable.cache / "binaries", "")
+    assert "cannot store" in unwritable.cli(*command, status=125).stderr
     assert new_daemon(start=False).cli(*command, COMPILED_AUTOSTART=1).stdout == "ran\n"
 
 

@@ -183,7 +183,7 @@ def compile_routine(
     """Get the binary of a routine from this client's config, the daemon's, or the catalogue."""
     request = m.Build(
         options=defined(defines) + split(options),
-        variant=variant,
+        variant=routines.checked_variant(variant),
         device=calls.device_choice(device),
         arch=arch,
         context=context,

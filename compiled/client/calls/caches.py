@@ -13,6 +13,7 @@ from compiled.client import calls
 from compiled.client.artifact import Artifact, GivenDevice
 from compiled.client.base import BaseClient
 from compiled.client.calls import Ask, Steps
+from compiled.config.routines import GivenPrecision, optional_precision
 from compiled.errors import RequestError, unknown
 from compiled.protocol import messages as m
 from compiled.protocol.records import CacheEntry, Query
@@ -23,7 +24,7 @@ class Filters(TypedDict, total=False):
     digest: str | None
     device: GivenDevice
     routine: str | None
-    precision: str | None
+    precision: GivenPrecision
     context: str | None
 
 
@@ -32,6 +33,8 @@ def query(filters: Filters) -> Query:
         if name not in Query.__struct_fields__:
             raise RequestError(unknown("filter", name, Query.__struct_fields__))
     fields = {**filters, "device": calls.device_choice(filters.get("device"))}
+    if (precision := filters.get("precision")) is not None:
+        fields["precision"] = optional_precision(precision)
     return Query(**fields)  # type: ignore[arg-type]
 
 

@@ -40,17 +40,17 @@ def not_in_force(daemons: m.Settings) -> Iterator[str]:
 
     cure = "; `compiled stop` makes way for a daemon that reads it"
     mine, theirs = settings.config_path(), os.fsdecode(daemons.config)
-    if mine and not (theirs and os.path.realpath(mine) == os.path.realpath(theirs)):
-        yield f"{mine} is not in force, since the running daemon has {theirs or 'no config'}{cure}"
-    elif mine:
-        try:
-            rows = listing.rows(load(mine))
-        except ConfigError as error:
-            yield f"the running daemon keeps its earlier config; {error.message}"
-        else:
-            held = {each.key: each.value for each in daemons.rows if each.origin != "command line"}
-            if keys := [each.key for each in rows if held.get(each.key, each.value) != each.value]:
-                yield f"the change of {', '.join(keys)} in {mine} is not in force{cure}"
+    try:
+        rows = listing.rows(load(mine))
+    except ConfigError as error:
+        yield f"the running daemon goes on without this config: {error.message}; correct the file"
+    else:
+        held = {each.key: each.value for each in daemons.rows if each.origin != "command line"}
+        keys = [each.key for each in rows if held.get(each.key, each.value) != each.value]
+        if mine and not (theirs and os.path.realpath(mine) == os.path.realpath(theirs)):
+            yield f"{mine} is not in force: the running daemon has {theirs or 'no config'}{cure}"
+        elif mine and keys:
+            yield f"the change of {', '.join(keys)} in {mine} is not in force{cure}"
     used = {os.path.realpath(os.fsdecode(each)) for each in daemons.read_only}
     for folder in settings.read_only_dirs():
         if os.path.realpath(folder) not in used:
@@ -109,13 +109,15 @@ def prewarm(
 ) -> Steps[list[Outcome]]:
     """Build every routine of a config for every device, and return when all is stored.
 
-    Without `config`, those of the config in force; else the daemon's; else the catalogue.
+    Without `config`, the client's own; else those of the config in force; else the daemon's; else
+    the catalogue.
     CUDA and HIP routines are built for those of `architectures` that are theirs, if any are.
     """
     if config is None or isinstance(config, str | os.PathLike):
         from compiled.config import load
 
-        loaded = load(config)
+        own = client.endpoint.config
+        loaded = load(own if config is None and own and load(own).routines else config)
         if config is not None and not (loaded.routines or loaded.clblast):
             raise ConfigError(f"{os.fspath(config)} has no [[routine]] to prewarm")
         routines = loaded.routines or None

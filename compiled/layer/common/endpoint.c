@@ -137,7 +137,7 @@ int endpoint_connect(bool may_start, bool *slow) {
   int link = connect_to(path);
   const char *python = setting("COMPILED_PYTHON");
   *slow = link < 0 && errno == EAGAIN;
-  if (link < 0 && (errno == ENOENT || errno == ECONNREFUSED) && may_start && python &&
+  if (link < 0 && (errno == ENOENT || errno == ENOTDIR || errno == ECONNREFUSED) && may_start && python &&
       switched("COMPILED_AUTOSTART", true)) {
     *slow = true;
     start_daemon(python, path);

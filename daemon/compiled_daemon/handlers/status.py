@@ -80,7 +80,7 @@ class Status:
     async def values(self, caller: Caller) -> dict[str, Any]:
         try:
             full = await look_up(self._folders.free_bytes) < FULL_BYTES
-            problems = list(self._problems(full))
+            problems = list(self._problems(full, await look_up(self._binaries.disk.problem)))
         except UnservableError as error:
             problems = [f"{error.message}; set COMPILED_CACHE_DIR to a local disk"]
         queues, now = self._queues, time.monotonic()
@@ -128,10 +128,10 @@ class Status:
         lower = (os.fsencode(os.path.dirname(each.folder)) for each in self._binaries.lower)
         return m.Settings(tuple(rows), os.fsencode(config.path or ""), tuple(lower), logs.place())
 
-    def _problems(self, disk_is_full: bool) -> Iterator[str]:
+    def _problems(self, disk_is_full: bool, unwritable: str) -> Iterator[str]:
         if self._database.problem:
             yield f"{self._database.problem}; restore it or move it aside, and restart the daemon"
         if disk_is_full:
             yield f"the disk of {self._folders.cache} is full; free some space"
-        elif self._binaries.store_problem:
-            yield f"{self._binaries.store_problem}; check the folder's owner and mode"
+        elif problem := self._binaries.store_problem or unwritable:
+            yield f"{problem}; check the folder's owner and mode"

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 from collections.abc import Iterator, Sequence
 
-from compiled.errors import CompiledError, UnservableError
+from compiled.errors import CompiledError, RequestError, UnservableError, unknown
 from compiled.protocol import messages as m
 from compiled.protocol.records import Outcome
 from compiled_daemon.base.logs import log
@@ -30,6 +30,9 @@ def _declared_launches(order: Order, entry: Entry, item: PrewarmItem) -> Iterato
     routines get launch code that nobody has needed yet."""
     if item.local_sizes is None:
         return
+    names = [kernel.name for kernel in entry.meta.kernels]
+    if item.local_sizes and not item.local_sizes.keys() & names:  # Variants may differ in kernels.
+        raise RequestError("local_sizes: " + unknown("kernel", min(item.local_sizes), names))
     for kernel in entry.meta.kernels:
         sizes = None
         if kernel.name in item.local_sizes:

@@ -46,6 +46,12 @@ class Disk:
         except OSError:
             return None
 
+    def problem(self) -> str:
+        """Says why no entry could be written, as far as that shows without a write."""
+        if os.path.lexists(self.folder) and not os.access(f"{self.folder}/.", os.W_OK):
+            return f"cannot store in {self.folder}: it is no folder that may be written"
+        return ""
+
     def has(self, digest: str) -> bool:
         return self.size_of(digest) is not None
 

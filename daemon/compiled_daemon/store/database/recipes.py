@@ -9,7 +9,6 @@ import time
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
@@ -17,13 +16,12 @@ from compiled.compilers.job import Job
 from compiled.errors import DatabaseError
 from compiled_daemon.base.folders import Folders
 from compiled_daemon.base.live_config import LiveConfig
-from compiled_daemon.base.logs import log
 from compiled_daemon.base.tasks import Tasks
 from compiled_daemon.model.entry import Meta
 from compiled_daemon.model.order import Order
 from compiled_daemon.model.recipe import Recipe, RecipeDetails
 from compiled_daemon.store.database import jobs
-from compiled_daemon.store.database.sqlite import Database, Row
+from compiled_daemon.store.database.sqlite import Row, expendable
 
 _FLUSH_SECONDS = 1.0
 _MOST_LAUNCHES = 64
@@ -115,13 +113,7 @@ class Recipes:
 
     def __init__(self, folders: Folders, config: LiveConfig) -> None:
         self._config = config
-        path = folders.databases / "recipes.sqlite"
-        self._database = Database(path, MIGRATIONS, durable=False)
-        if "not a database" in self._database.problem or "malformed" in self._database.problem:
-            log.warning("%s; starting anew", self._database.problem)
-            for suffix in "", "-wal", "-shm":
-                Path(f"{path}{suffix}").unlink(missing_ok=True)
-            self._database = Database(path, MIGRATIONS, durable=False)
+        self._database = expendable(folders.databases / "recipes.sqlite", MIGRATIONS)
         self._notes: dict[tuple[int, str], _Note] = {}
         self._tasks = Tasks()
         self._size: int | None = None

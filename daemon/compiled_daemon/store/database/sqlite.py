@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from compiled.errors import DatabaseError
+from compiled_daemon.base.logs import log
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -161,3 +162,14 @@ def copy(source: Path, target: Path) -> None:
         contextlib.closing(sqlite3.connect(target)) as duplicate,
     ):
         original.backup(duplicate)
+
+
+def expendable(path: Path, migrations: Sequence[str]) -> Database:
+    """Opens a database that holds no user data, and begins anew if it is damaged."""
+    database = Database(path, migrations, durable=False)
+    if "not a database" not in database.problem and "malformed" not in database.problem:
+        return database
+    log.warning("%s; starting anew", database.problem)
+    for suffix in "", "-wal", "-shm":
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+    return Database(path, migrations, durable=False)

@@ -12,7 +12,7 @@ from typing import Any
 from compiled.errors import DatabaseError
 from compiled_daemon.base.counters import Counters
 from compiled_daemon.base.folders import Folders
-from compiled_daemon.store.database.sqlite import Database
+from compiled_daemon.store.database.sqlite import expendable
 
 MIGRATIONS = ("CREATE TABLE totals (name TEXT, key TEXT, value NUMERIC, PRIMARY KEY (name, key))",)
 _SAVE_SECONDS = 2
@@ -23,7 +23,7 @@ class Totals:
     """Only differences are written, so daemons that share a folder add up."""
 
     def __init__(self, folders: Folders, counters: Counters) -> None:
-        self._database = Database(folders.databases / "totals.sqlite", MIGRATIONS, durable=False)
+        self._database = expendable(folders.databases / "totals.sqlite", MIGRATIONS)
         self._counters = counters
         self._saved: Numbers = {}  # this daemon's counters, as far as `_stored` includes them
         self._stored: Numbers = {}

@@ -217,7 +217,7 @@ class Folder(ObjectStore):
 
 
 def _refresh(folder: Path) -> None:
-    """An NFS client remembers that a name was absent, until the folder is opened and has changed."""
+    """An NFS client goes on taking a name for absent, until its folder is opened again."""
     os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
