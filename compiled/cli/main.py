@@ -43,7 +43,7 @@ class _Group(click.Group):
 @click.version_option(__version__, prog_name="compiled")
 def cli() -> None:
     """Compile GPU kernels once, for every process that needs them."""
-    for stream in sys.stdout, sys.stderr:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 

@@ -43,9 +43,8 @@ def _print_for_a_person(values: dict[str, Any]) -> None:
     if launches := totals.get("launches_compiled_by_callers"):
         lines["launches"] = f"{launches} still compiled by callers"
     limit = f" of {show_size(values['max_bytes'])}" if "max_bytes" in values else ""
-    lines["size"] = (
-        f"{show_size(values['disk_bytes'])}{limit}, {values['entries']} {'entry' if values['entries'] == 1 else 'entries'}"
-    )
+    entries = f"{values['entries']} {'entry' if values['entries'] == 1 else 'entries'}"
+    lines["size"] = f"{show_size(values['disk_bytes'])}{limit}, {entries}"
     lines["folder"] = values["cache"]
     if "since" in totals:
         lines["counted since"] = time.strftime("%Y-%m-%d %H:%M", time.localtime(totals["since"]))

@@ -11,6 +11,7 @@ from compiled.client.artifact import GivenDevice
 from compiled.client.base import BaseClient
 from compiled.client.calls import Steps, database
 from compiled.client.transport.session import OnProgress
+from compiled.config import routines
 from compiled.config.routines import GivenPrecision
 from compiled.errors import CompileError, RequestError
 from compiled.opencl import calls as programs
