@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
+# One more than the cores, since tests often wait for a daemon.
+JOBS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n + 1 : 4)))
 
 RUN := $(VENV)/bin/python
 WITH_DRIVER := $(RUN) examples/with_driver.py

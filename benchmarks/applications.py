@@ -86,7 +86,9 @@ def triton(lab):
 
 
 def torch_compile(lab):
-    yield from Application(lab, "torch", "torch_compile").rows("torch.compile", herd=False)
+    application = Application(lab, "torch", "torch_compile")
+    application.run()  # A machine's first run also pays for reading thousands of modules.
+    yield from application.rows("torch.compile", herd=False)
 
 
 def _on_opencl(lab, package, name, title):

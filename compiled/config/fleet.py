@@ -99,7 +99,16 @@ def _check_url(table: Remote) -> None:
         raise ConfigError("TLS files under [remote] need a `url` that begins with rediss://")
 
 
+def is_endpoint(text: str) -> bool:
+    parts = re.fullmatch(
+        r"(?a)https?://(?:[\w.-]+|\[[\da-f:]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", text
+    )
+    return parts is not None and int(parts[1] or 0) < 1 << 16
+
+
 def _check_folder_or_bucket(table: Remote, url: SplitResult) -> None:
+    if not table.max_size:
+        raise ConfigError("`remote.max_size` must be more than 0")
     if url.query or url.fragment:
         raise ConfigError("in `remote.url`, write ? as %3F and # as %23; it takes no options")
     if url.scheme == "file":
@@ -110,7 +119,7 @@ def _check_folder_or_bucket(table: Remote, url: SplitResult) -> None:
             "`remote.url` must be like s3://bucket/prefix; a server goes in `endpoint`, "
             "and credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         )
-    if table.endpoint and not re.fullmatch(r"https?://[^@?#\s/]+[^@?#\s]*", table.endpoint):
+    if table.endpoint and not is_endpoint(table.endpoint):
         raise ConfigError("`remote.endpoint` must be like https://host:9000, without a password")
     if table.password_file or table.cert_file or table.key_file:
         raise ConfigError("`password_file`, `cert_file` and `key_file` are only for Redis")

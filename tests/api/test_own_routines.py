@@ -38,7 +38,8 @@ def test_two_libraries_use_one_name_with_any_daemon_or_none(new_daemon, context,
     assert results() == [(1, "no-daemon"), (2, "no-daemon")]
 
 
-async def test_named_libraries_keep_their_tuning_apart(daemon, context, tmp_path):
+async def test_named_libraries_keep_their_tuning_apart(new_daemon, context, tmp_path):
+    daemon = new_daemon()
     a, b = (
         compiled.AsyncClient(
             daemon.socket,
@@ -90,7 +91,8 @@ def test_prewarmed_variant_is_a_hit(daemon, tmp_path):
         assert not client.entries(precision=np.float64)
 
 
-def test_tuning_a_routine_of_ones_own(daemon, context, tmp_path):
+def test_tuning_a_routine_of_ones_own(new_daemon, context, tmp_path):
+    daemon = new_daemon()
     more = "parameters = { N = 1 }\nsearch = { N = [1, 2, 3] }\nvariants = ['-DV=7']"
     config = library(tmp_path, "a", "N == 3 ? 0 : V", more, 'library = "a"')
 

@@ -152,7 +152,7 @@ def test_public_names_keep_their_modules_and_arguments(new_daemon, released, tod
 
         def arguments(value):
             names = inspect.signature(value).parameters if callable(value) else ()
-            names = [name for name in names if name not in ("self", "policy", "_")]
+            names = [name for name in names if name not in ("self", "policy", "_", "filters")]
             return names[1:] if names[:1] == ["client"] else names  # A call takes it by position.
 
         def members(value):

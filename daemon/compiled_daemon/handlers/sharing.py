@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import random
 
 import msgspec
 
-from compiled.errors import RequestError
+from compiled.errors import RequestError, UnavailableError
 from compiled.protocol import messages as m
 from compiled.protocol.records import BundleSummary
 from compiled_daemon.model.caller import Caller
@@ -18,6 +20,7 @@ from compiled_daemon.store.remote.tier import Tier
 
 Result = bundle.Tuned | bundle.Runtime
 _decode = msgspec.msgpack.Decoder(Result).decode
+_MOST_TRIES = 20
 
 
 def _name(result: Result) -> str:
@@ -36,6 +39,14 @@ class SharingHandlers:
 
     async def share_tuning(self, caller: Caller, request: m.ShareTuning) -> m.Bundled:
         """Publishes or pulls tuning results. Of two with the same key, the newer wins."""
+        for tries in range(1, _MOST_TRIES + 1):
+            if reply := await self._try_to_share(caller, request):
+                return reply
+            await asyncio.sleep(random.uniform(0.05, 0.1) * tries)
+        raise UnavailableError("other nodes keep changing the published results; try again later")
+
+    async def _try_to_share(self, caller: Caller, request: m.ShareTuning) -> m.Bundled | None:
+        """Returns None if another node has published in between."""
         caller.require_trust("publish or pull tuning results")
         if self._tier is None:
             raise RequestError(
@@ -60,7 +71,7 @@ class SharingHandlers:
         else:
             encoded = {name: msgspec.msgpack.encode(result) for name, result in new.items()}
             if not await self._tier.add_tuning(encoded, stored):
-                return await self.share_tuning(caller, request)
+                return None
         tuned = sum(isinstance(each, bundle.Tuned) for each in new.values())
         text = "records were skipped: altered, sealed with another secret, or from a newer release"
         skipped = len(stored) - len(theirs)

@@ -1,16 +1,20 @@
 """A shared folder, with the habits of NFS and Lustre."""
 
+import hashlib
+import itertools
 import os
+import shutil
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import compiled
 from tests.daemon.store.nodes import build, each_of, node_maker
 from tests.daemon.worker.test_workers import frozen_workers
 from tests.servers import SharedFolder
-from tests.support import kernel, many_routines, wait_until, write
+from tests.support import kernel, many_routines, require_root, wait_until, write
 
 
 @pytest.fixture
@@ -70,9 +74,12 @@ def test_entries_expire_unless_they_are_used(node, folder):
 
 def test_files_get_the_group_and_rights_of_the_folder_whatever_the_umask(node, folder):
     group = 4242 if os.geteuid() == 0 else os.getegid()
-    os.chown(folder.root, -1, group), folder.root.chmod(0o1770)
+    os.chown(folder.root, -1, group), folder.root.chmod(0o770)
     daemon = node(start=False).start("sh", "-c", 'umask 077; exec "$@"', "sh")
     build(daemon, kernel(1))
+    wait_until(lambda: folder.keys("entry") and not folder.keys("lease"))
+    shutil.rmtree(folder.root)
+    build(daemon, kernel(2))
     daemon.stop()
     made = {
         (p.is_dir(), stat.S_IMODE(p.stat().st_mode), p.stat().st_gid)
@@ -98,3 +105,24 @@ def test_missing_mount_is_named_and_not_made(node, tmp_path):
     assert "No such file or directory" in daemon.cli("doctor", status=1).stdout
     (tmp_path / "unmounted").mkdir()
     wait_until(lambda: daemon.stats()["fleet"] == {"remote": "ok"})
+
+
+def test_full_disk_is_swept(node, folder):
+    require_root()
+    old = f"compiled-1/entries/00/{'0' * 64}.entry"
+    fill = f"mkdir -p $(dirname {old}); cat /dev/zero >{old}; touch -d '40 days ago' {old}"
+    script = f'mount -t tmpfs -o size=400k none "$MOUNT"; cd "$MOUNT"; {fill}; cd /; exec "$@"'
+    daemon = node(start=False).start("unshare", "--mount", "sh", "-c", script, "sh")
+    numbers = itertools.count()
+    wait_until(lambda: build(daemon, kernel(next(numbers))) and daemon.counted("remote_stores"))
+    assert "No space left" in daemon.log
+
+
+def test_damaged_tuning_table_and_a_dead_nodes_turn_are_overcome(node, folder):
+    daemon = node()
+    table = write(folder.root / "compiled-1/tuning/all.tuning", "damaged")
+    write(table.with_name(f"all.tuning.{hashlib.sha256(b'damaged').hexdigest()[:16]}.turn"), "")
+    daemon.client.record_runtime("axpy", compiled.shapes(["float32[8]"]), 0.5)
+    published = daemon.client.publish_tuning()
+    assert (published.runtimes, len(published.warnings)) == (1, 1)
+    assert not daemon.client.pull_tuning().warnings

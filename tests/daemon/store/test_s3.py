@@ -97,9 +97,9 @@ def test_overlapping_claim_is_a_lost_race_and_no_outage(node, s3):
     ("wrong", "cause"),
     [
         ({"AWS_SECRET_ACCESS_KEY": "hush-wrong"}, "SignatureDoesNotMatch"),
-        ({"AWS_ACCESS_KEY_ID": "hush-user"}, "InvalidAccessKeyId"),
         ({"AWS_SESSION_TOKEN": "hush-token"}, "InvalidTokenId"),
-        ({"AWS_SESSION_TOKEN": "hush\ntoken"}, "problem"),
+        ({"AWS_SESSION_TOKEN": "hush\ntoken"}, "AWS_SESSION_TOKEN holds a character"),
+        ({"AWS_ACCESS_KEY_ID": "hush-user\r\n"}, "InvalidAccessKeyId"),
         ({"url": "s3://absent"}, "NoSuchBucket"),
     ],
 )

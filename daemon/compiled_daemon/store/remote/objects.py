@@ -25,6 +25,9 @@ from compiled_daemon.store.remote.interface import Store
 _UNKNOWN = b"unknown"  # the holder of a lease that cannot be read, or is just being written
 _LOOKS_PER_SECOND = 20  # at leases, by one daemon
 _AT_ONCE = 8
+_LONGEST_LEASE = 60  # A lease is not sealed, and may say anything.
+_DAMAGED = "damaged"  # This field stands for a table that cannot be read. No seal passes it.
+_MALFORMED = msgspec.DecodeError, UnicodeError, RecursionError
 
 
 class Found(NamedTuple):
@@ -93,7 +96,7 @@ class ObjectStore(Store):
     def _decoded(self, found: Found) -> _Lease:
         try:
             return msgspec.msgpack.decode(found.content, type=_Lease)
-        except msgspec.DecodeError:
+        except _MALFORMED:
             return _Lease(_UNKNOWN, self.config.lease)
 
     def _holder(self, path: str, found: Found | None) -> bytes | None:
@@ -101,7 +104,11 @@ class ObjectStore(Store):
             return None
         lease, now = self._decoded(found), time.monotonic()
         since = self._first_seen.setdefault((path, found.content[:256]), now)
-        return lease.holder if now - since < lease.seconds else None
+        return (
+            lease.holder
+            if now - since < min(lease.seconds, max(_LONGEST_LEASE, self.config.lease))
+            else None
+        )
 
     async def claim(self, lease: str, token: bytes, *, unless: str | None) -> bytes | None:
         path = path_of(lease)
@@ -161,11 +168,11 @@ class ObjectStore(Store):
 
     async def swap(self, key: str, changes: Mapping[str, tuple[bytes, bytes]]) -> bool:
         table = _table_in(found := await self.get(path := path_of(key)))
+        table.pop(_DAMAGED, None)
         fitting = {name: new for name, (old, new) in changes.items() if table.get(name, b"") == old}
         content = msgspec.msgpack.encode(table | fitting)
         if fitting and not (self.has_conditions and await self.put_if(path, content, found)):
             if self.has_conditions:
-                await asyncio.sleep(0.05)  # Another node is at it.
                 return False
             await self.put(path, content)
         return len(fitting) == len(changes)
@@ -181,5 +188,5 @@ class ObjectStore(Store):
 def _table_in(found: Found | None) -> dict[str, bytes]:
     try:
         return msgspec.msgpack.decode(found.content, type=dict[str, bytes]) if found else {}
-    except (msgspec.DecodeError, UnicodeError):
-        return {"damaged": found.content[:1] if found else b""}  # No seal passes, so it is counted.
+    except _MALFORMED:
+        return {_DAMAGED: b""}

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import errno
 import hashlib
+import math
 import os
 import random
 import re
@@ -33,8 +34,12 @@ SCHEMES = ("file",)
 
 _MOST_THREADS = 64  # A hung mount keeps each for good.
 _LARGEST = 1 << 30
-_REFUSALS = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EISDIR
-_OURS = re.compile(r"[0-9a-f]{64}\.(entry|lease)(\.[0-9a-f]+\.(?:part|turn))?")
+_FULL = errno.ENOSPC, errno.EDQUOT
+_REFUSALS = errno.EACCES, errno.EPERM, errno.EROFS, errno.EISDIR, errno.ENOTDIR, *_FULL
+_OURS = re.compile(
+    r"(?:[0-9a-f]{64}|all(?=\.tuning\.))\.(entry|lease|tuning)(\.[0-9a-f]+\.(?:part|turn))?"
+)
+_TURN_SECONDS = 5
 _HOUR, _DAY = 3600, 86400
 _LOW_WATER, _SWEEP_STEP = 0.9, 0.05  # shares of `max_size`
 
@@ -51,6 +56,8 @@ class Folder(ObjectStore):
         self._turns_seen: LRUCache[Path, float] = LRUCache(1024)
         self._sweeping: Future[None] | None = None
         self._has_written = False
+        self._next_sweep_if_full = 0.0
+        self._rights: os.stat_result | None = None  # the root's, kept in case it is removed
         # From a random start, nodes that each write little still sweep once for each step.
         self._until_sweep = random.random() * _SWEEP_STEP * config.max_size
 
@@ -75,6 +82,9 @@ class Folder(ObjectStore):
         try:
             return await asyncio.wrap_future(self._start(work))
         except OSError as error:
+            if error.errno in _FULL and time.monotonic() > self._next_sweep_if_full:
+                self._next_sweep_if_full = time.monotonic() + _HOUR
+                self._begin_sweep(is_due=True)
             if error.errno in _REFUSALS:
                 raise RefusedError(str(error)) from None
             raise
@@ -85,7 +95,8 @@ class Folder(ObjectStore):
         )
 
     async def read(self, key: str, *, renew: bool) -> bytes | None:
-        return await self._run(lambda: _read(self._root / path_of(key), renew=renew))
+        after = min(_HOUR, self.config.expiry / 4) if renew else math.inf  # Each use is a write.
+        return await self._run(lambda: _read(self._root / path_of(key), renew_after=after))
 
     async def get(self, path: str) -> Found | None:
         content = await self._run(lambda: _read(self._root / path))
@@ -118,7 +129,11 @@ class Folder(ObjectStore):
         await super().write(key, value)
         self._until_sweep -= len(value)
         is_due, is_first, self._has_written = self._until_sweep <= 0, not self._has_written, True
-        if (is_due or is_first) and not (self._sweeping and not self._sweeping.done()):
+        if is_due or is_first:
+            self._begin_sweep(is_due=is_due)
+
+    def _begin_sweep(self, *, is_due: bool) -> None:
+        if not self._sweeping or self._sweeping.done():
             self._until_sweep = _SWEEP_STEP * self.config.max_size if is_due else self._until_sweep
             self._sweeping = self._start(lambda: self._sweep(is_due))
 
@@ -129,11 +144,13 @@ class Folder(ObjectStore):
 
     def _share(self, made: Path | int, *, is_folder: bool) -> None:
         """Gives it the group and the rights of the root, whatever this user's umask."""
-        root = self._root.stat()
+        if made != self._root or not self._rights:
+            self._rights = self._root.stat()
+        root = self._rights
         with contextlib.suppress(PermissionError):
             os.chown(made, -1, root.st_gid)
         with contextlib.suppress(PermissionError):  # Some file systems have no modes.
-            os.chmod(made, root.st_mode & (0o2777 if is_folder else 0o666))
+            os.chmod(made, root.st_mode & (0o3777 if is_folder else 0o666))
 
     def _make(self, folder: Path) -> None:
         """A missing parent of the root may be a missing mount, and is an error."""
@@ -174,7 +191,7 @@ class Folder(ObjectStore):
         turn = file.with_name(f"{file.name}.{hashlib.sha256(old or b'').hexdigest()[:16]}.turn")
         if not self._create(turn, b""):
             now = time.monotonic()
-            if now - self._turns_seen.setdefault(turn, now) > self.config.lease:  # Its maker died.
+            if now - self._turns_seen.setdefault(turn, now) > _TURN_SECONDS:  # Its maker died.
                 self._turns_seen.pop(turn, None)
                 turn.unlink(missing_ok=True)
             return False
@@ -190,15 +207,19 @@ class Folder(ObjectStore):
         mark = self._top / "swept"
         try:
             if is_due or not mark.exists() or abs(time.time() - mark.stat().st_mtime) > _DAY:
-                self._replace(mark, b"")
-                self._remove_oldest(mark.stat().st_mtime)  # by the clock that dates the files
+                now = time.time()
+                with contextlib.suppress(OSError):  # The disk may be full.
+                    self._create(mark, b"")
+                    os.utime(mark)
+                    now = mark.stat().st_mtime  # by the clock that dates the files
+                self._remove_oldest(now)
         except OSError as error:
             log.warning("%s cannot be kept within `max_size`: %s", self.name, error)
 
     def _remove_oldest(self, now: float) -> None:
         """Nodes that do this at once choose the same files, so no more goes than one would take."""
         entries = []
-        for file in self._top.glob("entries/??/*"):
+        for file in (*self._top.glob("entries/??/*"), *self._top.glob("tuning/*")):
             with contextlib.suppress(OSError):
                 if name := _OURS.fullmatch(file.name):
                     status = file.lstat()
@@ -221,7 +242,7 @@ def _refresh(folder: Path) -> None:
     os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
-def _read(file: Path, *, renew: bool = False) -> bytes | None:
+def _read(file: Path, *, renew_after: float = math.inf) -> bytes | None:
     """What is no plain file of a likely size reads as empty, which no seal passes."""
     try:
         _refresh(file.parent)
@@ -234,7 +255,7 @@ def _read(file: Path, *, renew: bool = False) -> bytes | None:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST:
             return b""
-        if renew and abs(time.time() - status.st_mtime) > _HOUR:  # Each use would cost a write.
+        if abs(time.time() - status.st_mtime) > renew_after:
             with contextlib.suppress(OSError):
                 os.utime(descriptor)
         with open(descriptor, "rb", closefd=False) as opened:

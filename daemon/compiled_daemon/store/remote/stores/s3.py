@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from compiled.config.fleet import Remote
+from compiled.config.fleet import Remote, is_endpoint
 from compiled.errors import ConfigError
 from compiled_daemon.base.logs import log
 from compiled_daemon.base.secrets import read_secret
@@ -21,6 +21,16 @@ _ENDPOINTS = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
 _SECRETS = re.compile(r"AWS_\w*(?:KEY|KEY_ID|TOKEN|KEY_BASE64)")
 
 
+def _cleaned_secrets() -> list[str]:
+    """The client reads these variables itself, and panics at a line break that a file left."""
+    names = [name for name in os.environ if _SECRETS.fullmatch(name)]
+    for name in names:
+        value = os.environ[name] = os.environ[name].strip()
+        if not (value.isascii() and value.isprintable()):
+            raise ConfigError(f"{name} holds a character that no key has")
+    return [os.environ[name] for name in names if os.environ[name]]
+
+
 class S3(ObjectStore):
     def __init__(self, config: Remote) -> None:
         try:
@@ -29,13 +39,11 @@ class S3(ObjectStore):
             raise ConfigError("it needs: pip install 'compiled-daemon[s3]'") from None
         super().__init__(config)
         self.name = config.url or ""
-        self.secrets = [
-            re.sub(r"\s", "", v)
-            for n, v in os.environ.items()
-            if _SECRETS.fullmatch(n) and v.strip()
-        ]
+        self.secrets = _cleaned_secrets()
         self._errors = obstore.exceptions
         endpoint = config.endpoint or next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
+        if endpoint and not is_endpoint(endpoint):
+            raise ConfigError("the endpoint in AWS_ENDPOINT_URL must be like https://host:9000")
         client: Any = {"allow_http": endpoint.startswith("http://")}
         if config.ca_file:
             client["root_certificate"] = read_secret(config.ca_file)
