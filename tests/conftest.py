@@ -1,7 +1,6 @@
 import contextlib
 import functools
 import os
-import resource
 import shutil
 import subprocess
 import tempfile
@@ -43,14 +42,6 @@ os.environ.update(
 
 def pytest_unconfigure():
     shutil.rmtree(_home, ignore_errors=True)
-
-
-@pytest.fixture(autouse=True)
-def _usual_stack_limit():
-    """NVRTC raises the limit of the process that it runs in, and workers follow their caller's."""
-    before = resource.getrlimit(resource.RLIMIT_STACK)
-    yield
-    resource.setrlimit(resource.RLIMIT_STACK, before)
 
 
 @pytest.fixture

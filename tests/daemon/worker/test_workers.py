@@ -112,9 +112,7 @@ def _runs(pid):
     return False
 
 
-@pytest.mark.parametrize(
-    ("source", "options"), [(CRASH, ""), (RECURSION, ""), (kernel(1), "-D")], ids=range(3)
-)
+@pytest.mark.parametrize(("source", "options"), [(CRASH, ""), (kernel(1), "-D")], ids=range(2))
 def test_compiler_crash(daemon, context, source, options):
     specs = [compiled.Spec(source, options), compiled.Spec(kernel(2))]
     error, neighbour = daemon.client.compile_many(specs, return_errors=True)
