@@ -17,7 +17,7 @@ def main(target, *files):
         gains = {f"{row.work} | {row.against}": row.gain for row in rows if row.unit == "s"}
         machines.setdefault(run["hardware"], {}).update(gains)
     # The others compare compiled with itself, or with a floor.
-    peers = "direct", "cache", "Cache", "process"
+    peers = "direct", "cache", "Cache", "process", "cold"
     labels = sorted({k for gains in machines.values() for k in gains if k.endswith(peers)})
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure = Figure((12, 0.3 * len(labels) + 1), layout="constrained")
