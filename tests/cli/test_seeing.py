@@ -18,7 +18,8 @@ def summary(result):
     return dict(re.findall(r"^compiled: (\w+(?: \w+)?)  +(.*)$", result.stderr, re.MULTILINE))
 
 
-def test_summary_is_of_that_run_with_its_children(daemon, c_program, tmp_path):
+def test_summary_is_of_that_run_with_its_children(new_daemon, c_program, tmp_path):
+    daemon = new_daemon()
     builds, timed = c_program("builds.c"), write(tmp_path / "t.cl", kernel("sizeof(__TIME__)"))
     daemon.serve(builds, write(tmp_path / "old.cl", kernel(1)))
     code = "import compiled; compiled.get_or_make('k', lambda: b'1')"
