@@ -1,5 +1,6 @@
 """What the daemon has acknowledged is not lost, and what it stored can be read back."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -55,7 +56,8 @@ def test_misses_on_a_full_disk_take_no_more_than_half_of_the_store(new_daemon):
     daemon = mounted(new_daemon, "mount -t tmpfs -o size=80m none {cache}", "workers = 4")
     daemon.client.compile_many([compiled.Spec(kernel(n), export=False) for n in range(8)])
     inside = Path(f"/proc/{daemon.process.pid}/root{daemon.cache}")
-    write(inside / "filler", bytes(shutil.disk_usage(inside).free))
+    with contextlib.suppress(OSError):  # The daemon's databases may take some of that room first.
+        write(inside / "filler", bytes(shutil.disk_usage(inside).free))
     for _ in range(2):
         specs = [compiled.Spec(kernel(n), export=False) for n in range(10, 14)]
         errors = daemon.client.compile_many(specs, return_errors=True)
