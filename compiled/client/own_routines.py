@@ -42,10 +42,8 @@ def find(path: Path | None, name: str) -> OwnRoutine | None:
     return None
 
 
-def attached(path: Path | None, request: R) -> R:
+def attached(path: Path, request: R) -> R:
     """Returns the request with the routine that it names, and with that routine's whole name."""
-    if path is None:
-        return request
     if isinstance(request, m.Pin):
         return replace(request, build=attached(path, request.build))
     if (query := getattr(request, "query", None)) and (own := find(path, query.routine)):

@@ -148,6 +148,8 @@ bool take_string(Slice *from, Slice *string) {
   return advance(from, size);
 }
 
+Slice slice_of(const char *text) { return (Slice){(const unsigned char *)text, strlen(text)}; }
+
 bool slice_is(Slice slice, const char *text) {
   return slice.size == strlen(text) && (!slice.size || !memcmp(slice.data, text, slice.size));
 }

@@ -62,6 +62,7 @@ typedef struct {
 
 /* From a kernel's `arguments`. False if they do not describe this one. */
 bool argument_info(Slice arguments, uint32_t index, ArgumentInfo *info);
+Slice slice_of(const char *text);
 bool slice_is(Slice slice, const char *text);
 
 #endif

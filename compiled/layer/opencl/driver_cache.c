@@ -17,8 +17,6 @@
 enum { MAX_FILES = 256, MAX_UNANSWERED = 64, SMALL_GRID = 65535, NAME_SIZE = 512 };
 #define TEXT(slice) (int)(slice).size, (const char *)(slice).data
 
-static Slice slice_of(const char *text) { return (Slice){(const unsigned char *)text, strlen(text)}; }
-
 /* The full path of `name` in the cache. False if there is no cache, or the name leaves it. */
 static bool locate(const Message *built, Slice name, char path[PATH_MAX]) {
   Slice rules = built->driver_cache, rule;

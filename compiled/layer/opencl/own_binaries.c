@@ -22,7 +22,7 @@ typedef struct {
 
 static bool any_is_watched;
 
-/* Handles are even, so no hook takes this record for that of a served program. */
+/* A handle is an aligned address, and this key is not. So no hook takes this record for that of a served program. */
 static const void *key_of(cl_program program) { return (const char *)program + 1; }
 
 /* A driver frees a program with its last kernel, unseen. The record then stays until the handle
@@ -36,12 +36,6 @@ static void forget(Own *own) {
   free(own->reply.frame);
   free(own->binary);
   free(own);
-}
-
-static bool is_only_reference(const Driver *next, cl_program program) {
-  cl_uint count = 0;
-  next->GetProgramInfo(program, OCL_PROGRAM_REFERENCE_COUNT, sizeof count, &count, NULL);
-  return count == 1;
 }
 
 cl_program hook_CreateProgramWithBinary(const Driver *next, cl_context context, cl_uint count,
@@ -102,7 +96,7 @@ void watch_own_binary(const Driver *next, cl_program program, const char *option
 
 void release_own_binary(const Driver *next, cl_program program) {
   Own *own = program ? table_find(key_of(program)) : NULL;
-  if (own && is_only_reference(next, program)) forget(own);
+  if (own && references(next, program) == 1) forget(own);
 }
 
 void before_own_launch(const Driver *next, cl_kernel kernel, cl_command_queue queue,

@@ -9,12 +9,6 @@
 #include "serve.h"
 #include "served.h"
 
-static cl_uint references(const Driver *next, cl_program program) {
-  cl_uint count = 0;
-  next->GetProgramInfo(program, OCL_PROGRAM_REFERENCE_COUNT, sizeof count, &count, NULL);
-  return count;
-}
-
 cl_int hook_ReleaseProgram(const Driver *next, cl_program program) {
   Program *served = table_find(program);
   if (!served) return release_own_binary(next, program), next->ReleaseProgram(program);

@@ -31,3 +31,9 @@ cl_uint device_place(const cl_device_id *devices, cl_uint count, cl_device_id de
   while (place < count && devices[place] != device) place++;
   return place;
 }
+
+cl_uint references(const Driver *next, cl_program program) {
+  cl_uint count = 0;
+  next->GetProgramInfo(program, OCL_PROGRAM_REFERENCE_COUNT, sizeof count, &count, NULL);
+  return count;
+}

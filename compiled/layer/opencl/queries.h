@@ -13,5 +13,7 @@ void *program_info(const Driver *next, cl_program program, cl_uint name, size_t 
 cl_uint device_place(const cl_device_id *devices, cl_uint count, cl_device_id device);
 /* `answer` for text that lacks its NUL. */
 cl_int answer_text(Slice text, size_t size, void *value, size_t *size_out);
+/* The program's reference count, as the driver has it. */
+cl_uint references(const Driver *next, cl_program program);
 
 #endif

@@ -6,8 +6,6 @@
 #include "../common/loaded.h"
 #include "../common/tally.h"
 
-static Slice slice_of(const char *text) { return (Slice){(const unsigned char *)text, strlen(text)}; }
-
 const char *keep_text(RtcProgram *program, Slice text) {
   Text *kept = calloc(1, sizeof *kept + text.size + 1);
   if (!kept) return NULL;
