@@ -74,6 +74,8 @@ def stats(zero: bool, verbose: bool, as_json: bool) -> None:
                 rows.append((name, show_size(value) if name.endswith("_bytes") else value))
         click.echo()
         print_table(["counter", ">value"], rows)
+    if not (values["running"] or zero):  # Scripts ask this command whether a daemon is up.
+        raise UnavailableError("no daemon is running", reason="no-daemon")
 
 
 COMMANDS = (stats,)

@@ -103,7 +103,7 @@ def test_totals_outlive_the_daemon_and_can_be_reset(new_daemon):
     assert (running["requests"], running["totals"]["requests"]) == (1, 3)
     daemon.stop()
     assert daemon.json("stats")["totals"] == running["totals"]
-    said = daemon.cli("stats").stdout
+    said = daemon.cli("stats", status=1).stdout
     assert "1 of 3 builds (33%)" in said and "of 1 GiB, 2 entries" in said and "none is" in said
     assert len(said.splitlines()) < 10
     assert daemon.json("stats", "--zero")["totals"]["requests"] == 0

@@ -314,8 +314,8 @@ def test_the_system_units_under_a_system_manager(machine, odd_python):
 
     member = machine.session("test-member")
     assert member.build(kernel(7)) == "compiled"
-    said = machine.session("test-outsider").run("compiled", "stats").stdout
-    assert "none is running" in said and "0 of 0 builds" in said
+    said = machine.session("test-outsider").run("compiled", "stats", status=1).stderr
+    assert "no daemon is running" in said
     member.run("compiled", "stop", status=1)  # so the daemon tells its users apart
     folders = "/var/cache/compiled", "/var/lib/compiled"
     assert machine.out("stat", "--format=%U %a %G", "/run/compiled/daemon.sock", *folders) == (
