@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from compiled.api.client import Client
+from compiled.base import tally
 from compiled.base.text import one_line
 from compiled.base.units import show_size
 from compiled.cli.output import json_option, print_json, table
@@ -23,10 +24,10 @@ def _screen(stats: dict[str, Any]) -> RenderableType:
     from rich.console import Group
     from rich.text import Text
 
-    rate = (stats["hits"] + stats["joined"]) / max(1, stats["requests"])
+    hits = tally.in_words(stats)["hits"]
     head = (
         f"compiled {stats['version']}, pid {stats['pid']}, up {stats['uptime']} s\n"
-        f"{stats['requests']} requests, hit rate {rate:.0%}, {stats['seconds_saved']:.1f} s saved; "
+        f"hits: {hits}, {stats['seconds_saved']:.1f} s saved; "
         f"{stats['compiles']} compiles, {stats['failures']} failures, "
         f"{stats['passed_through']} passed through\n"
         f"{stats['workers']} workers, {stats['building']} of {stats['budget']} building; "

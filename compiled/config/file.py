@@ -25,7 +25,7 @@ from compiled.protocol.records import Routine, TuningEntry
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 LocalSize = Annotated[tuple[Count | str, ...], msgspec.Meta(min_length=1, max_length=3)]
-Defines = dict[str, bool | int | float | str]
+_Macros = dict[str, bool | int | float | str]
 
 
 class Table(msgspec.Struct, frozen=True):
@@ -71,8 +71,8 @@ class RoutineTable(Table, frozen=True):
     backend: str = "opencl"
     precisions: list[str | int] = []
     options: str | list[str] = ""
-    defines: Defines = {}
-    variants: list[str | list[str] | Defines] | dict[str, str | list[str] | Defines] = []
+    defines: _Macros = {}
+    variants: list[str | list[str] | _Macros] | dict[str, str | list[str] | _Macros] = []
     devices: list[str | int] = []
     parameters: dict[str, int] = {}
     search: dict[str, tuple[int, ...]] = {}

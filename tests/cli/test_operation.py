@@ -45,7 +45,7 @@ def test_top_shows_builds_and_queues(new_daemon):
             wire.send(n, type="build", source=endless(n).encode(), routine=f"[long]{n}")
         wait_until(lambda: daemon.stats()["queued"])
         screen = daemon.cli("top", COLUMNS="200").stdout
-    assert "1 of 1 building" in screen and "[long]1" in screen and "hit rate 0%" in screen
+    assert "1 of 1 building" in screen and "[long]1" in screen and "hits: 0 of" in screen
     assert screen.split()[-1] == "1"
 
 

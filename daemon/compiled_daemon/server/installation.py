@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,13 +18,18 @@ class Installation:
         # An installer writes every file anew, but an update of a checkout only those that differ.
         checkouts = (each.parent for each in origins if not each.match("*-packages/*/*"))
         modules = (file for package in checkouts for file in package.rglob("*.py"))
-        self._files = list(map(bytes, (Path(sys.executable), *origins, *modules)))
-        self._stamps = self._look()
+        self._core = _stamps((Path(sys.executable), *origins))
+        self._modules = _stamps(modules)
 
-    def _look(self) -> list[object]:
-        # The ctime is left out: it changes when an installer links the file into another place.
-        return [stamp and stamp[:3] for stamp in map(stamp_of, self._files)]
+    def was_replaced(self) -> bool:
+        """Whether an installer has been at work. This looks at only a few files."""
+        return _stamps(self._core) != self._core
 
     def has_changed(self) -> bool:
         """This blocks."""
-        return self._look() != self._stamps
+        return self.was_replaced() or _stamps(self._modules) != self._modules
+
+
+def _stamps(files: Iterable[Path]) -> dict[Path, object]:
+    # The ctime is left out: it changes when an installer links the file into another place.
+    return {file: (stamp := stamp_of(bytes(file))) and stamp[:3] for file in files}

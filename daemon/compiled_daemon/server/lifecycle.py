@@ -30,6 +30,7 @@ from compiled_daemon.server.parts import Parts
 
 _ON_DEMAND_IDLE_SECONDS = 600
 _LOOK_SECONDS = 1
+_INSTALLATION_CHANGED = "its installation has changed or is gone"
 _FIXED_AT_START = ("group", "metrics", "remote", "dask", "cache.read_only")
 
 
@@ -179,10 +180,13 @@ class Lifecycle:
     async def _watch_installation(self) -> None:
         while not await asyncio.to_thread(self._installation.has_changed):
             await asyncio.sleep(_LOOK_SECONDS)
-        self._make_way("its installation has changed or is gone")
+        self._make_way(_INSTALLATION_CHANGED)
 
     def client_connected(self, peer: Peer) -> None:
-        if self._arguments.on_demand and inheritance.share_cpus(peer.pid):
+        # The command that follows an upgrade may well come before the next regular look.
+        if self._installation.was_replaced():
+            self._make_way(_INSTALLATION_CHANGED)
+        elif self._arguments.on_demand and inheritance.share_cpus(peer.pid):
             self._config.count_cpus()
 
     def client_needs_workers(self, peer: Peer) -> None:

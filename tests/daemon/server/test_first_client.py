@@ -135,6 +135,9 @@ def test_daemon_without_descriptors_says_so_once(new_daemon):
         for _ in range(60):
             stack.enter_context(Wire(daemon.socket, hello=False))
         wait_until(lambda: "cannot accept" in daemon.log)
+    # It works through those that have left in batches, a second apart, and Wire waits for that.
+    with Wire(daemon.socket) as late:
+        assert late.welcome["pid"] == daemon.process.pid
     assert daemon.stats()["pid"] and daemon.log.count("cannot accept clients") == 1
 
 
@@ -161,9 +164,18 @@ def test_daemon_makes_way_when_its_installation_changes(absent, tmp_path, change
             else site / "compiled/__init__.py"
         )
         write(site / "new", file.read_bytes()).replace(file)
-    assert absent.outcome("kernel(1)").startswith("1 ")  # It is served, or builds by itself.
+    if change == "checkout updated":
+        wait_until(lambda: not absent.socket.exists())
+    else:  # The old daemon greets nobody any more.
+        with (
+            contextlib.suppress(FileNotFoundError, ConnectionError),
+            Wire(absent.socket, False) as late,
+        ):
+            late.send(0, type="hello", version=1)
+            assert late.receive() is None
+    assert absent.outcome("kernel(1)") == "1 served"
+    assert absent.stats()["pid"] != first
     wait_until(lambda: not Path(f"/proc/{first}/cwd").exists())
-    assert absent.outcome("kernel(2)") == "2 served"
 
 
 @pytest.mark.parametrize("started_by", ["a client", "serve"])
