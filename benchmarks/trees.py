@@ -10,7 +10,7 @@ from tests import trees
 
 FIRST_REQUEST = """
 import time, compiled.api.client, compiled.compilers.cuda, compiled.compilers.hip
-import compiled.compilers.opencl
+import compiled.compilers.opencl.backend
 from tests import trees
 tree = trees.cupy()
 options, started = tree.options(), time.perf_counter()

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from compiled.api.client import Client as Client
     from compiled.api.functions import get_or_build as get_or_build
     from compiled.api.functions import get_or_build_many as get_or_build_many
-    from compiled.api.functions import get_or_make as get_or_make
     from compiled.api.functions import get_routine as get_routine
+    from compiled.api.made import get_or_make as get_or_make
     from compiled.client.artifact import Artifact as Artifact
     from compiled.client.artifact import Spec as Spec
     from compiled.cuda.module import load_cuda as load_cuda
@@ -45,7 +45,8 @@ _MODULES = {
         "client.artifact": "Artifact Spec",
         "api.async_client": "AsyncClient",
         "api.client": "Client",
-        "api.functions": "get_or_build get_or_build_many get_or_make get_routine",
+        "api.functions": "get_or_build get_or_build_many get_routine",
+        "api.made": "get_or_make",
         "cuda.module": "load_cuda",
         "errors": "BuildLimitError CompiledError CompileError CompilerCrashError ConfigError "
         "DatabaseError DeniedError ProtocolError RequestError UnavailableError UnservableError",

@@ -7,26 +7,29 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 _PR_SET_PDEATHSIG, _SIGKILL = 1, 9
-_CODE = re.compile(rb"(?m)^(\w+)-(\w+) r.x[^/\n]*(/.*)")  # a line of /proc/self/maps
 _libc = ctypes.CDLL(None)
 _libc.dlopen.restype = ctypes.c_void_p
 
 
 class _AddressInfo(ctypes.Structure):
-    _fields_ = (("file", ctypes.c_char_p), *((name, ctypes.c_void_p) for name in "bsa"))
+    _fields_ = (
+        ("file", ctypes.c_char_p),
+        *((name, ctypes.c_size_t) for name in ("base", "symbol", "address")),
+    )
+
+
+def _info(address: int) -> _AddressInfo:
+    info = _AddressInfo()
+    return info if _libc.dladdr(ctypes.c_void_p(address), ctypes.byref(info)) else _AddressInfo()
 
 
 def name_at(address: int) -> bytes:
     """Returns the name by which the library at `address` was loaded, or nothing if none is
     there."""
-    info = _AddressInfo()
-    return (
-        bytes(info.file or b"")
-        if _libc.dladdr(ctypes.c_void_p(address), ctypes.byref(info))
-        else b""
-    )
+    return bytes(_info(address).file or b"")
 
 
 def at(address: int) -> bytes:
@@ -50,16 +53,17 @@ def address_of(symbol: str, library: bytes | None) -> int:
 
 
 def mapped_at(addresses: Iterable[int]) -> list[bytes]:
-    """Returns the files that are mapped at these addresses, by the kernel's names for them.
+    """Returns the libraries that hold these addresses, by the kernel's names for them.
 
     Those are absolute, and end with " (deleted)" if the file was replaced after it was loaded.
     """
-    found = dict.fromkeys(filter(None, addresses), b"")
-    with open("/proc/self/maps", "rb") as maps:
-        for start, end, path in _CODE.findall(maps.read()):
-            inside = (each for each in found if int(start, 16) <= each < int(end, 16))
-            found.update(dict.fromkeys(inside, path))
-    return list(dict.fromkeys(filter(None, found.values())))
+    with open("/proc/self/maps", "rb") as file:
+        maps = b"\n" + file.read()
+    found = []
+    for base in filter(None, (_info(each).base for each in addresses)):
+        line = maps.partition(b"\n%08x-" % base)[2].partition(b"\n")[0]
+        found += line.split(maxsplit=5)[5:]
+    return list(dict.fromkeys(found))
 
 
 def mapped(name: bytes) -> list[bytes]:
@@ -67,6 +71,16 @@ def mapped(name: bytes) -> list[bytes]:
     with open("/proc/self/maps", "rb") as maps:
         paths = {line[line.find(b"/") :].rstrip(b"\n") for line in maps if b"/" in line}
     return sorted(path for path in paths if re.match(name, os.path.basename(path)))
+
+
+def describe(path: bytes) -> dict[str, Any]:
+    """Returns the fields of the protocol's `LoadedFile` for the library at `path`."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return {"path": path, "size": -1}
+    modified = max(0, status.st_mtime_ns // 10**9)
+    return {"path": path, "size": status.st_size, "modified": modified, "inode": status.st_ino}
 
 
 def loads(path: Path) -> bool:

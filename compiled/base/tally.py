@@ -24,6 +24,10 @@ def note(outcome: str, detail: object = "") -> None:
             file.write(f"{outcome} {detail}\n".encode(errors="replace"))
 
 
+def note_served(origin: str, seconds: float) -> None:
+    note("compiles" if origin == "compiled" else "hits", seconds)
+
+
 def take(path: str) -> dict[str, Any]:
     """Returns the account under the names of the daemon's counters, and removes its file.
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
+from compiled.client.sources import Headers
 from compiled.compilers.options import GivenOptions
 from compiled.protocol import messages as m
 from compiled.protocol.records import KernelInfo, Launch, Shapes
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 GivenDevice: TypeAlias = "str | int | cl.Device | None"
-Headers = Mapping[str, str | bytes]
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,3 @@ class Artifact:
             built.lowered,
             built.backend,
         )
-
-
-def as_bytes(text: str | bytes) -> bytes:
-    return text.encode(errors="surrogateescape") if isinstance(text, str) else bytes(text)

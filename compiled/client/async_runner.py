@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Self, TypeVar
 
 from compiled.client.base import BaseClient
-from compiled.client.calls import Ask
+from compiled.client.steps import Ask
 from compiled.client.transport.multiplexed import Multiplexer
 
 T = TypeVar("T")
@@ -33,9 +33,8 @@ class AsyncRunner(BaseClient):
                 return result
             try:
                 if isinstance(step, Ask):
-                    value = await self._connection.ask(
-                        *step.with_own_routines(self.endpoint.config)
-                    )
+                    requests = step.requests_for(self.endpoint.config)
+                    value = await self._connection.ask(requests, step.may_start, step.on_progress)
                 else:
                     value = await asyncio.to_thread(step.function)
                     if step.may_await and isinstance(value, Awaitable):

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from compiled.client.transport.session import AnyRequest
 from compiled.protocol import messages as m
 from compiled.protocol.records import OwnRoutine
 
 if TYPE_CHECKING:
     from compiled.config import Config
-
-R = TypeVar("R", bound=m.Request)
 
 
 def config_at(path: Path) -> Config:
@@ -42,8 +41,11 @@ def find(path: Path | None, name: str) -> OwnRoutine | None:
     return None
 
 
-def attached(path: Path, request: R) -> R:
+def attached(path: Path, request: AnyRequest) -> Any:
     """Returns the request with the routine that it names, and with that routine's whole name."""
+    if isinstance(request, dict):
+        own = find(path, request.get("routine", ""))
+        return request | {"own_routine": own, "routine": own.routine.name} if own else request
     if isinstance(request, m.Pin):
         return replace(request, build=attached(path, request.build))
     if (query := getattr(request, "query", None)) and (own := find(path, query.routine)):

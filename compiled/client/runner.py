@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Self, TypeVar
 
 from compiled.client.base import BaseClient
-from compiled.client.calls import Ask
+from compiled.client.steps import Ask
 from compiled.client.transport.blocking import ConnectionPool
 
 T = TypeVar("T")
@@ -39,7 +39,8 @@ class Runner(BaseClient):
                 return result
             try:
                 if isinstance(step, Ask):
-                    value = self._pool.ask(*step.with_own_routines(self.endpoint.config))
+                    requests = step.requests_for(self.endpoint.config)
+                    value = self._pool.ask(requests, step.may_start, step.on_progress)
                 else:
                     value = step.function()
                 resume = steps.send

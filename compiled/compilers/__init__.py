@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+from typing import TYPE_CHECKING
 
-from compiled.compilers.interface import Backend
 from compiled.errors import RequestError, unknown
+
+if TYPE_CHECKING:
+    from compiled.compilers.interface import Backend
 
 
 @functools.cache

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 
 from compiled.errors import RequestError
@@ -21,14 +20,20 @@ def split(options: GivenOptions) -> tuple[bytes, ...]:
         return ()
     if isinstance(options, str | bytes):
         text = os.fsdecode(options)
-        try:
-            options = shlex.split(text) if any(c in text for c in "\"'\\") else text.split()
-        except ValueError as error:
-            raise RequestError(f"cannot split the options {text!r}: {error}") from None
+        options = _split_quoted(text) if any(c in text for c in "\"'\\") else text.split()
     try:
         return tuple(map(os.fsencode, options))
     except TypeError:
         raise RequestError(f"options must be a string or a list of them: {options!r}") from None
+
+
+def _split_quoted(text: str) -> list[str]:
+    import shlex
+
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise RequestError(f"cannot split the options {text!r}: {error}") from None
 
 
 def defined(defines: Defines | None) -> tuple[bytes, ...]:

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from compiled.client.artifact import Headers
 from compiled.client.base import BaseClient
-from compiled.client.calls import Steps
+from compiled.client.sources import Headers
+from compiled.client.steps import Steps
 from compiled.compilers.options import Defines, GivenOptions, defined, split
-from compiled.config import routines
-from compiled.config.routines import GivenPrecision
 from compiled.opencl.inputs import Arguments, source_arguments
-from compiled.protocol.records import Shapes
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
+    from compiled.config.routines import GivenPrecision
     from compiled.opencl.program import BuiltProgram
+    from compiled.protocol.records import Shapes
 
 
 def _obtain_in_context(
@@ -77,6 +76,8 @@ def get_routine(
     `variant` is the name or the place of one of its variants.
     A pin for `shapes` is served instead. `best` takes the fastest options measured for them.
     """
+    from compiled.config import routines
+
     arguments = Arguments(
         None,
         defined(defines) + split(options),

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from compiled.client.artifact import Headers
-from compiled.client.calls.artifacts import checked_source, header_contents
+from compiled.client.sources import Headers, checked_source, header_contents
 from compiled.compilers.options import GivenOptions, split
-from compiled.protocol.records import Shapes
 
 if TYPE_CHECKING:
     import pyopencl as cl
+
+    from compiled.protocol.records import Shapes
 
 
 class Arguments(NamedTuple):

@@ -1,32 +1,32 @@
-"""Gets live programs: from a context's cache, from the daemon's binaries, or by building them."""
+"""Gets live programs: from a context's cache, from the daemon's binaries, or by building them.
+
+A process's first hit is mostly the loading of modules. So requests and replies are plain maps here,
+and whatever needs the message classes is imported only when it is needed.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import pyopencl as cl
 
-from compiled.client import calls
+from compiled.base import settings, tally
 from compiled.client.base import BaseClient
-from compiled.client.calls import Ask, Steps
-from compiled.client.calls.artifacts import check_fallback, checked_source, send_builds
-from compiled.compilers.opencl import options
+from compiled.client.sources import checked_source
+from compiled.client.steps import Ask, Steps, work
+from compiled.client.transport.session import in_its_class
+from compiled.client.variables import beginning_with
+from compiled.compilers.opencl import hit, options, variables
 from compiled.compilers.options import extend
-from compiled.errors import CompileError, RequestError
-from compiled.opencl import errors
+from compiled.errors import RequestError
 from compiled.opencl import program as programs
 from compiled.opencl.driver_files import fill_driver_cache
 from compiled.opencl.inputs import Arguments, Inputs
 from compiled.opencl.program import BuiltProgram
-from compiled.protocol import messages as m
-
-_OUT_OF_MEMORY = (
-    cl.status_code.OUT_OF_HOST_MEMORY,
-    cl.status_code.OUT_OF_RESOURCES,
-    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-)
+from compiled.opencl.served import Served
+from compiled.protocol.frames import Fields, as_fields
 
 
 class Holder(Protocol):
@@ -43,11 +43,10 @@ def obtain(
     client: BaseClient, cache: Holder, arguments: Mapping[object, Arguments]
 ) -> Steps[dict[object, BuiltProgram]]:
     """For each key, the program that `cache` holds if it is still right, and else a new one."""
-
-    environment = calls.environment("opencl")
+    environment = beginning_with(variables.SENT) + variables.of_this_process()
     implied = programs.implied_options(cache.context)
     result: dict[object, BuiltProgram] = {}
-    pending: list[tuple[object, BuiltProgram | None, Inputs, list[m.Build]]] = []
+    pending: list[tuple[object, BuiltProgram | None, Inputs, list[Fields]]] = []
     for key, each in arguments.items():
         inputs = Inputs(each, implied, environment)
         held = cache.lookup(key)
@@ -60,13 +59,10 @@ def obtain(
     if not pending:
         return result
 
-    replies = iter((yield from send_builds([r for *_, requests in pending for r in requests])))
+    replies = iter((yield from _send([r for *_, requests in pending for r in requests])))
     for key, held, inputs, requests in pending:
         answers = [next(replies) for _ in requests]
-        try:
-            program = yield from _program(client, cache, inputs, requests[0], answers, held)
-        except CompileError as error:
-            raise errors.for_pyopencl(error) from None
+        program = yield from _program(client, cache, inputs, requests[0], answers, held)
         result[key] = cache.keep(key, program)
     return result
 
@@ -80,7 +76,7 @@ def _devices(cache: Holder, arguments: Arguments) -> tuple[cl.Device, ...]:
     return arguments.devices or devices
 
 
-def _requests(cache: Holder, inputs: Inputs, held: BuiltProgram | None) -> list[m.Build]:
+def _requests(cache: Holder, inputs: Inputs, held: BuiltProgram | None) -> list[Fields]:
     arguments, implied, environment = inputs
     source = None if arguments.source is None else checked_source(arguments.source)
     devices = _devices(cache, arguments)
@@ -89,57 +85,65 @@ def _requests(cache: Holder, inputs: Inputs, held: BuiltProgram | None) -> list[
     if arguments.shapes:  # a pin can change its launches and keep its binary
         have = ""
     return [
-        m.Build(
-            source=source,
-            options=extend(options.separated(arguments.options), implied),
-            device=calls.device_choice(device),
-            headers=dict(arguments.headers),
-            context=cache.name,
-            routine=arguments.routine,
-            precision=arguments.precision,
-            parameters=dict(arguments.parameters),
-            have=have,
-            shapes=arguments.shapes,
-            best=arguments.best,
-            variant=arguments.variant,
-            environment=environment,
-        )
+        {
+            "type": "build",
+            "source": source,
+            "options": extend(options.separated(arguments.options), implied),
+            "device": hit.reference(device),
+            "headers": dict(arguments.headers),
+            "context": cache.name,
+            "routine": arguments.routine,
+            "precision": arguments.precision,
+            "parameters": dict(arguments.parameters),
+            "have": have,
+            "shapes": arguments.shapes,
+            "best": arguments.best,
+            "variant": arguments.variant,
+            "environment": environment,
+        }
         for device in devices
     ]
+
+
+def _send(requests: Sequence[Fields]) -> Steps[list[Fields]]:
+    if settings.disabled():
+        from compiled.client.calls.artifacts import DISABLED
+
+        return [as_fields(DISABLED)] * len(requests)
+    replies: list[Fields] = yield Ask(requests)
+    for request, reply in zip(requests, replies, strict=True):
+        if reply["type"] != "built":
+            from compiled.client.calls import note_in_tally
+
+            note_in_tally(in_its_class(reply))
+        elif reply["digest"] != request["have"]:
+            tally.note_served(reply["origin"], reply.get("seconds", 0.0))
+    return replies
 
 
 def _program(
     client: BaseClient,
     cache: Holder,
     inputs: Inputs,
-    request: m.Build,
-    replies: list[m.Reply],
+    request: Fields,
+    replies: list[Fields],
     held: BuiltProgram | None,
 ) -> Steps[BuiltProgram]:
-
     devices = _devices(cache, inputs.arguments)
-    failures = [reply for reply in replies if isinstance(reply, m.Failure)]
-    for failure in failures:
-        check_fallback(client, failure)
-    if failures:
-        reason = failures[0].reason
+    if failures := [each for each in replies if each["type"] != "built"]:
+        from compiled.opencl import own_build
+
+        reason = own_build.reason_of(client, failures)
     else:
-        built = [calls.expect(reply, m.Built) for reply in replies]
+        built = list(map(Served, replies))
         if held and held.answers(built):
             return held
         yield from fill_driver_cache(client, built)
         load = functools.partial(programs.load, cache.context, devices, inputs, built)
         try:
-            return (yield from calls.work(load))
+            return (yield from work(load))
         except cl.Error as error:
-            # A lack of memory says nothing of the binary, which other processes may load well.
-            reason = "out-of-memory" if error.code in _OUT_OF_MEMORY else "refused"
-        reports = [m.Report(reason, each.digest if reason == "refused" else "") for each in built]
-        yield Ask(reports, may_start=False)
-    from compiled.client import local
+            from compiled.opencl import own_build
 
-    request = yield from calls.work(
-        functools.partial(local.resolve, request, client.endpoint.config)
-    )
-    build = functools.partial(programs.build, cache.context, devices, inputs, request, reason)
-    return (yield from calls.work(build))
+            reason = yield from own_build.report_refusal(error, built)
+    return (yield from own_build.build(client, cache.context, devices, inputs, request, reason))

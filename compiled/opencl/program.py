@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
 import pyopencl as cl
 from pyopencl._cl import _Program
 
-from compiled.compilers.opencl import SPIRV, driver, options
+from compiled.compilers.opencl import hit
 from compiled.errors import CompiledError
 from compiled.opencl.inputs import Inputs
-from compiled.protocol import messages as m
-from compiled.protocol.records import ArgumentInfo, KernelInfo, Launch
+from compiled.opencl.served import Served
+from compiled.protocol.frames import Fields
+
+if TYPE_CHECKING:
+    from compiled.protocol.records import Launch
+
+# The fields of an `ArgumentInfo`, in the order of OpenCL's queries.
+_ARGUMENT_FIELDS = "address_qualifier", "access_qualifier", "type_name", "type_qualifier", "name"
 
 
 class BuiltProgram(cl.Program):
@@ -32,14 +37,14 @@ class BuiltProgram(cl.Program):
         self.self_contained = False  # No file or setting outside `inputs` can outdate it.
         self._binaries: list[bytes] = []
         self._logs: dict[cl.Device, str] = {}
-        self._kernels: dict[str, dict[cl.Device, KernelInfo]] = {}
+        self._kernels: dict[str, dict[cl.Device, Fields]] = {}
 
     @property
     def closed(self) -> bool:
         """Another name for `self_contained`."""
         return self.self_contained
 
-    def _take_replies(self, built: Mapping[cl.Device, m.Built]) -> None:
+    def _take_replies(self, built: Mapping[cl.Device, Served]) -> None:
         first = next(iter(built.values()))
         self.parameters, self.launches = first.parameters, first.launches
         self.device_parameters = {device: each.parameters for device, each in built.items()}
@@ -49,18 +54,22 @@ class BuiltProgram(cl.Program):
         for device, each in built.items():
             self._logs[device] = each.log.decode(errors="replace")
             for info in each.kernels:
-                self._kernels.setdefault(info.name, {})[device] = info
-        _warn_of(self._logs)
+                self._kernels.setdefault(info["name"], {})[device] = info
+        warn_of(self._logs)
 
-    def _take_own_build(
-        self, devices: Sequence[cl.Device], request: m.Build, reason: str, self_contained: bool
+    def note_own_build(
+        self,
+        devices: Sequence[cl.Device],
+        parameters: Mapping[str, int],
+        reason: str,
+        self_contained: bool,
     ) -> None:
         self.passed_through = reason
-        self.parameters = request.parameters
-        self.device_parameters = dict.fromkeys(devices, request.parameters)
+        self.parameters = parameters
+        self.device_parameters = dict.fromkeys(devices, parameters)
         self.self_contained = self_contained
 
-    def answers(self, built: Sequence[m.Built]) -> bool:
+    def answers(self, built: Sequence[Served]) -> bool:
         """Whether loading these replies would give this program again."""
         return (self.digests, self.launches) == (tuple(b.digest for b in built), built[0].launches)
 
@@ -105,7 +114,9 @@ class BuiltProgram(cl.Program):
     def _restored(self, kernel: cl.Kernel) -> cl.Kernel:
         known = self._kernels.get(kernel.function_name, {})
         if not any(
-            info.attributes or info.arguments or not driver.preferred_multiple(kernel, device)
+            info.get("attributes")
+            or info.get("arguments")
+            or not hit.preferred_multiple(kernel, device)
             for device, info in known.items()
         ):
             return kernel
@@ -116,29 +127,27 @@ class _Kernel(cl.Kernel):
     """Answers what a driver forgets of a kernel from a binary, such as its attributes."""
 
     attributes = ""
-    known: Mapping[cl.Device, KernelInfo]
+    known: Mapping[cl.Device, Fields]
 
-    def knowing(self, known: Mapping[cl.Device, KernelInfo]) -> Self:
+    def knowing(self, known: Mapping[cl.Device, Fields]) -> Self:
         self.known = known
-        self.attributes = next(iter(known.values())).attributes
+        self.attributes = next(iter(known.values())).get("attributes", "")
         return self
 
     def get_info(self, param: cl.kernel_info) -> object:
         return self.attributes if param == cl.kernel_info.ATTRIBUTES else super().get_info(param)
 
     def get_arg_info(self, arg_index: int, param: Any) -> Any:
-        arguments = next(iter(self.known.values())).arguments
-        field = (
-            param - cl.kernel_arg_info.ADDRESS_QUALIFIER
-        )  # The queries are in the fields' order.
-        if 0 <= arg_index < len(arguments) and 0 <= field < len(ArgumentInfo.__struct_fields__):
-            return msgspec.structs.astuple(arguments[arg_index])[field]
+        arguments = next(iter(self.known.values())).get("arguments", ())
+        field = param - cl.kernel_arg_info.ADDRESS_QUALIFIER
+        if 0 <= arg_index < len(arguments) and 0 <= field < len(_ARGUMENT_FIELDS):
+            return arguments[arg_index][_ARGUMENT_FIELDS[field]]
         return super().get_arg_info(arg_index, param)
 
     def get_work_group_info(self, param: Any, device: cl.Device) -> Any:
         query = cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE
         if param == query and device in self.known:
-            return self.known[device].preferred_multiple
+            return self.known[device].get("preferred_multiple", 0)
         return super().get_work_group_info(param, device)
 
 
@@ -151,43 +160,17 @@ def implied_options(context: cl.Context) -> tuple[bytes, ...]:
 
 
 def load(
-    context: cl.Context, devices: Sequence[cl.Device], inputs: Inputs, built: Sequence[m.Built]
+    context: cl.Context, devices: Sequence[cl.Device], inputs: Inputs, built: Sequence[Served]
 ) -> BuiltProgram:
     """Raises pyopencl.Error if the driver does not load a binary."""
-    inner = driver.load(context, devices, [each.binary for each in built], built[0].flags)
+    inner = hit.load(context, devices, [each.binary for each in built], built[0].flags)
     program = BuiltProgram(inner, inputs, built[0].origin)
     program._take_replies(dict(zip(devices, built, strict=True)))
     return program
 
 
-def build(
-    context: cl.Context, devices: Sequence[cl.Device], inputs: Inputs, request: m.Build, reason: str
-) -> BuiltProgram:
-    """Build from source, with this process's driver. A routine must have been resolved."""
-    from compiled.client import local
-    from compiled.compilers.scan import scan
-
-    source = request.source or b"\n"
-    parsed = options.parse(request.options)
-    if source.startswith(SPIRV):
-        inner = cl._cl._create_program_with_il(context, source)
-    else:
-        inner = driver.from_source(context, source)
-    with local.header_folders(request.headers) as folders:
-        driver.build(inner, devices, options.join(parsed.flags, folders + parsed.folders))
-    program = BuiltProgram(inner, inputs, "compiled")
-    self_contained = (
-        inputs.arguments.source is not None
-        and not parsed.unsupported
-        and reason != "environment"
-        and scan(b"\n".join((source, *parsed.flags))).self_contained
-    )
-    program._take_own_build(devices, request, reason, self_contained)
-    _warn_of({each: driver.read_log(inner, each).decode(errors="replace") for each in devices})
-    return program
-
-
-def _warn_of(logs: Mapping[cl.Device, str]) -> None:
+def warn_of(logs: Mapping[cl.Device, str]) -> None:
+    """Passes on what compilers said, as PyOpenCL does."""
     said = [
         f"Build on {d.name} succeeded, but said:\n\n{log}" for d, log in logs.items() if log.strip()
     ]

@@ -14,7 +14,6 @@ import pyopencl as cl
 from compiled import aliases
 from compiled.client import runner
 from compiled.client.base import BaseClient
-from compiled.client.calls import caches
 from compiled.client.runner import Runner
 from compiled.compilers.options import GivenOptions, split
 from compiled.errors import RequestError
@@ -158,6 +157,8 @@ class ProgramCache:
 
     def close(self) -> None:
         """Drop the programs, here and in the daemon's program cache, and let the context go."""
+        from compiled.client.calls import caches
+
         with _lock:
             self._programs.clear()
             if self._companion is not None:

@@ -1,22 +1,18 @@
-"""Frames to bytes and back, with no I/O.
-
-A frame is a 32-bit big-endian length, then that many bytes: the msgpack array [id, message].
-"""
+"""Frames to bytes and back, with no I/O, and with each message checked and in its class."""
 
 from __future__ import annotations
 
 import functools
 import operator
-import struct
 from typing import Any, NamedTuple
 
 import msgspec
 
 from compiled.errors import ProtocolError, unknown
+from compiled.protocol.frames import LENGTH, Fields, Reader
+from compiled.protocol.frames import MAX_FRAME as MAX_FRAME
 from compiled.protocol.messages import Message
 
-MAX_FRAME = 512 << 20
-_LENGTH = struct.Struct(">I")
 _encoder = msgspec.msgpack.Encoder()
 _envelope = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError)
@@ -30,15 +26,30 @@ class Frame(NamedTuple):
 
 
 def encode(request_id: int, message: Message) -> bytearray:
-    frame = bytearray(_LENGTH.size)
-    _encoder.encode_into((request_id, message), frame, _LENGTH.size)
-    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+    frame = bytearray(LENGTH.size)
+    _encoder.encode_into((request_id, message), frame, LENGTH.size)
+    LENGTH.pack_into(frame, 0, len(frame) - LENGTH.size)
     return frame
 
 
-def is_cut_short(data: memoryview) -> bool:
-    """Whether the frame that `data` begins with goes on beyond it."""
-    return len(data) < _LENGTH.size + int.from_bytes(data[: _LENGTH.size])
+def from_fields(fields: Fields, types: tuple[type[Message], ...]) -> Message:
+    """Returns the message that a map stands for. Raises ProtocolError unless it is of `types`."""
+    tag, known = fields["type"], _by_tag(types)
+    if tag not in known:
+        raise _unknown_type(tag, types)
+    try:
+        return msgspec.convert(fields, known[tag], builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        raise ProtocolError(f"bad {tag} message: {error}") from None
+
+
+@functools.cache
+def _by_tag(types: tuple[type[Message], ...]) -> dict[str, type[Message]]:
+    return {str(each.__struct_config__.tag): each for each in types}
+
+
+def _unknown_type(tag: str, types: tuple[type[Message], ...]) -> ProtocolError:
+    return ProtocolError(unknown("message type", tag[:80], _by_tag(types)), reason="unknown-type")
 
 
 @functools.cache
@@ -51,60 +62,20 @@ class _Tagged(msgspec.Struct):
     type: str
 
 
-class Decoder:
+class Decoder(Reader[Frame]):
     """Takes bytes in any pieces and gives whole frames whose message is one of `types`."""
 
     def __init__(self, types: tuple[type[Message], ...], max_frame: int = MAX_FRAME) -> None:
-        self.max_frame = max_frame
+        super().__init__(max_frame)
         self._types = types
         self._decoder = _frame_decoder(types)
-        self._buffer: bytearray | memoryview = bytearray()
 
-    @property
-    def buffered(self) -> int:
-        return len(self._buffer)
-
-    def allow(self, max_frame: int) -> None:
-        self.max_frame = max_frame
-
-    def feed(self, data: bytes | bytearray | memoryview) -> None:
-        """`data` must stay as it is until `next` gives None. Whole frames in it are not copied."""
-        if self._buffer:
-            self._keep().extend(data)
-        else:
-            self._buffer = memoryview(data)
-
-    def _keep(self) -> bytearray:
-        if not isinstance(self._buffer, bytearray):
-            self._buffer = bytearray(self._buffer)
-        return self._buffer
-
-    def next(self) -> Frame | None:
-        """The next frame, or None until it is whole. After a ProtocolError the stream is lost."""
-        if len(self._buffer) < _LENGTH.size:
-            self._keep()
-            return None
-        (length,) = _LENGTH.unpack_from(self._buffer)
-        if length > self.max_frame:
-            raise ProtocolError(
-                f"a frame of {length} bytes is over the limit of {self.max_frame}",
-                reason="too-large",
-            )
-        end = _LENGTH.size + length
-        if len(self._buffer) < end:
-            self._keep()
-            return None
-        frame = None
-        with memoryview(self._buffer) as whole, whole[_LENGTH.size : end] as body:
-            try:
-                frame = Frame(*self._decoder.decode(body))
-            except _MALFORMED as error:
-                wrong, problem = bytes(body), str(error)
-        if isinstance(self._buffer, bytearray):
-            del self._buffer[:end]
-        else:
-            self._buffer = self._buffer[end:]
-        return frame or self._diagnose(wrong, problem)
+    def parse(self, body: memoryview) -> Frame:
+        try:
+            return Frame(*self._decoder.decode(body))
+        except _MALFORMED as error:
+            problem = str(error)
+        return self._diagnose(bytes(body), problem)
 
     def _diagnose(self, body: bytes, problem: str) -> Frame:
         try:
@@ -113,13 +84,11 @@ class Decoder:
             if isinstance(error, RecursionError):
                 raise ProtocolError("a frame is nested too deeply", reason="too-large") from None
             raise ProtocolError(f"a frame must be the msgpack [id, message]: {error}") from None
-        known = [str(each.__struct_config__.tag) for each in self._types]
         try:
             tag = msgspec.msgpack.decode(message, type=_Tagged).type
         except _MALFORMED:
             return Frame(request_id, ProtocolError('a message must be a map with a "type"'))
-        if tag not in known:
-            text = unknown("message type", tag[:80], known)
-            return Frame(request_id, ProtocolError(text, reason="unknown-type"))
+        if tag not in _by_tag(self._types):
+            return Frame(request_id, _unknown_type(tag, self._types))
         problem = problem.replace("$[1].", "").replace(" - at `$[1]`", "")
         return Frame(request_id, ProtocolError(f"bad {tag} message: {problem}"))

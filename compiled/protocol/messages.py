@@ -7,6 +7,7 @@ import msgspec
 
 from compiled.base.text import encodable
 from compiled.errors import CompiledError, error_class
+from compiled.protocol.frames import PROTOCOL_VERSION as PROTOCOL_VERSION
 from compiled.protocol.records import (
     BundleSummary,
     CacheEntry,
@@ -29,7 +30,6 @@ from compiled.protocol.records import (
     TuningEntry,
 )
 
-PROTOCOL_VERSION = 1
 FIRST_VERSION = 1  # Every daemon accepts this one, so that any client can stop it.
 HEARTBEAT_SECONDS = 0.5
 

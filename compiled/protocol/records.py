@@ -1,8 +1,6 @@
 """The values that messages carry."""
 
 # No postponed annotations here: msgspec would spend milliseconds of each start evaluating them.
-import os
-
 import msgspec
 
 from compiled.errors import RequestError
@@ -58,11 +56,9 @@ class LoadedFile(Record, frozen=True):
 
     @classmethod
     def at(cls, path: bytes) -> "LoadedFile":
-        try:
-            status = os.stat(path)
-        except (OSError, ValueError):
-            return cls(path)
-        return cls(path, status.st_size, max(0, status.st_mtime_ns // 10**9), status.st_ino)
+        from compiled.base import libraries
+
+        return cls(**libraries.describe(path))
 
 
 class DeviceRef(Record, frozen=True):

@@ -1,11 +1,16 @@
 """Live programs, and their caches in a process."""
 
 import re
+import sys
 
 import pyopencl as cl
 import pytest
 
 import compiled
+from compiled.opencl.served import Served
+from compiled.protocol import messages as m
+from compiled.protocol.frames import as_fields
+from compiled.protocol.records import KernelInfo
 from tests.support import intel_cpu, kernel, result_of, write
 
 
@@ -103,3 +108,34 @@ def test_argument_info_of_a_hit_on_intel(daemon):
 
 def test_source_that_is_not_utf8(daemon, context):
     assert result_of(compiled.get_or_build(context, b"// caf\xe9" + kernel(6).encode())) == 6
+
+
+def test_first_hit_loads_no_message_classes(daemon):
+    """They take longer to load than the hit takes."""
+    code = f"""
+import sys, pyopencl as cl, compiled
+context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+program = compiled.get_or_build(context, {kernel(1)!r}, "-DN=1")
+print(program.origin, program.k.function_name, "msgspec" in sys.modules)
+"""
+    said = [daemon.direct(sys.executable, "-c", code).stdout for _ in range(2)]
+    assert said == ["compiled k False\n", "memory k False\n"]
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["defaults", "every field"])
+def test_served_reads_a_reply_as_its_class_does(full):
+    fields = {
+        "log": b"said",
+        "kernels": (KernelInfo("k", "attributes", 8),),
+        "flags": (b"-w",),
+        "parameters": {"N": 1},
+        "self_contained": True,
+        "driver_cache": ("HOME=/cache",),
+        "driver_files": ("a/b",),
+        "launch_folder": "a",
+        "launches": (compiled.Launch("k", (4,)),),
+    }
+    built = m.Built("digest", "memory", b"binary", **fields if full else {})
+    served = vars(Served(as_fields(built)))
+    assert served.keys() == {*fields, "digest", "origin", "binary"}
+    assert as_fields(served) == as_fields({name: getattr(built, name) for name in served})

@@ -10,10 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from compiled import compilers
 from compiled.base import settings
 from compiled.client import calls
-from compiled.client.artifact import Artifact, GivenDevice, Headers, Spec, as_bytes
+from compiled.client.artifact import Artifact, GivenDevice, Spec
 from compiled.client.base import BaseClient
 from compiled.client.base import Policy as Policy  # Pickled clients name it in this module.
 from compiled.client.calls import Ask, Steps
+from compiled.client.sources import Headers, as_bytes, checked_source, header_contents
 from compiled.compilers.options import Defines, GivenOptions, defined, split
 from compiled.config import routines
 from compiled.config.routines import GivenPrecision
@@ -22,16 +23,15 @@ from compiled.protocol import messages as m
 from compiled.protocol.records import Shapes
 
 log = logging.getLogger("compiled")
-_DISABLED = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
+DISABLED = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
 
 
-def send_builds(requests: Sequence[m.Build]) -> Steps[list[m.Reply]]:
+def _send_builds(requests: Sequence[m.Build]) -> Steps[list[m.Reply]]:
     if settings.disabled():
-        return [_DISABLED] * len(requests)
+        return [DISABLED] * len(requests)
     replies: list[m.Reply] = yield Ask(requests)
-    for request, reply in zip(requests, replies, strict=True):
-        if not (isinstance(reply, m.Built) and reply.digest == request.have):
-            calls.note_in_tally(reply)
+    for reply in replies:
+        calls.note_in_tally(reply)
     return replies
 
 
@@ -46,18 +46,6 @@ def check_fallback(client: BaseClient, failure: m.Failure) -> None:
         if error.message.startswith(autostart.NOT_STARTED):
             autostart.warn_once(client.endpoint.path, error.message)
     log.info("building in this process: %s", failure.message)
-
-
-def header_contents(headers: Headers | None) -> dict[bytes, bytes]:
-    contents = {os.fsencode(name): as_bytes(text) for name, text in (headers or {}).items()}
-    routines.check_header_names(contents)
-    return contents
-
-
-def checked_source(source: object) -> bytes:
-    if not isinstance(source, str | bytes | bytearray | memoryview):
-        raise RequestError(f"the source must be str or bytes, not {type(source).__name__}")
-    return as_bytes(source) if isinstance(source, str) else bytes(source)
 
 
 def _names(given: Sequence[str]) -> tuple[bytes, ...]:
@@ -139,7 +127,7 @@ def compile_one(
         name_expressions=name_expressions,
     )
     request = build_request(spec, calls.environment(spec.backend))
-    (reply,) = yield from send_builds([request])
+    (reply,) = yield from _send_builds([request])
     return (yield from _artifact(client, request, reply))
 
 
@@ -153,7 +141,7 @@ def compile_many(
     environment = calls.environment()
     requests = [build_request(s if isinstance(s, Spec) else Spec(s), environment) for s in specs]
     order = sorted(range(len(requests)), key=lambda index: -len(requests[index].source or b""))
-    replies = dict(zip(order, (yield from send_builds([requests[i] for i in order])), strict=True))
+    replies = dict(zip(order, (yield from _send_builds([requests[i] for i in order])), strict=True))
     results: list[Artifact | CompiledError] = []
     for index, request in enumerate(requests):
         try:
@@ -194,5 +182,5 @@ def compile_routine(
         best=best,
         environment=calls.environment(),
     )
-    (reply,) = yield from send_builds([request])
+    (reply,) = yield from _send_builds([request])
     return (yield from _artifact(client, request, reply))

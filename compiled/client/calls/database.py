@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from compiled.client import calls
-from compiled.client.artifact import GivenDevice, Headers, Spec
+from compiled.client.artifact import GivenDevice, Spec
 from compiled.client.base import BaseClient
 from compiled.client.calls import Steps
 from compiled.client.calls.artifacts import build_request
+from compiled.client.sources import Headers
 from compiled.compilers.options import GivenOptions, split
 from compiled.config.routines import GivenPrecision, optional_precision
 from compiled.errors import RequestError

@@ -11,7 +11,8 @@ from compiled.base.text import encodable
 from compiled.client import calls
 from compiled.client.base import BaseClient
 from compiled.client.calls import Ask, Steps, Work
-from compiled.errors import RequestError, UnavailableError
+from compiled.client.calls.artifacts import DISABLED
+from compiled.errors import RequestError
 from compiled.protocol import messages as m
 
 Make = Callable[[], bytes | bytearray | memoryview | Awaitable[bytes]]
@@ -35,7 +36,7 @@ def get_or_make(
 
     text = key.encode(errors="surrogatepass") if isinstance(key, str) else key
     claim = m.Claim(hashlib.sha256(text).digest(), name=encodable(name)[:200], within=_held.get())
-    reply: m.Reply = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
+    reply: m.Reply = DISABLED
     if not settings.disabled():
         (reply,) = yield Ask([claim])
         calls.note_in_tally(reply)

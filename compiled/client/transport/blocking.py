@@ -9,13 +9,13 @@ import select
 import socket
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from compiled.base.sockets import OwnSocket
 from compiled.client.transport.endpoint import SILENCE_SECONDS, Endpoint
-from compiled.client.transport.session import Call, OnProgress, Session
+from compiled.client.transport.session import AnyRequest, Call, OnProgress, Session, failure
 from compiled.errors import CompiledError, UnavailableError
-from compiled.protocol import codec
-from compiled.protocol import messages as m
+from compiled.protocol import frames
 
 _RECEIVE = 1 << 20
 _connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
@@ -67,22 +67,22 @@ class _Connection:
                     raise ConnectionResetError
                 held += count
                 data = self._inbox[:held]
-                if held == _RECEIVE or not (session.between_frames and codec.is_cut_short(data)):
+                if held == _RECEIVE or not (session.between_frames and frames.is_cut_short(data)):
                     held = 0
                     session.receive(data)
 
 
 class ConnectionPool:
-    def __init__(self, endpoint: Endpoint, version: int = m.PROTOCOL_VERSION) -> None:
+    def __init__(self, endpoint: Endpoint, version: int = frames.PROTOCOL_VERSION) -> None:
         self._version = version
         self._endpoint = endpoint
         self._idle: list[_Connection] = []  # pop and append are atomic, so a fork holds no lock
 
     def ask(
-        self, requests: Sequence[m.Request], may_start: bool, on_progress: OnProgress | None
-    ) -> list[m.Reply]:
+        self, requests: Sequence[AnyRequest], may_start: bool, on_progress: OnProgress | None
+    ) -> list[Any]:
         """One reply for each request: a Failure if the daemon gave none."""
-        replies: dict[int, m.Reply] = {}
+        replies: dict[int, Any] = {}
         calls = [
             Call(request, functools.partial(replies.__setitem__, index), on_progress)
             for index, request in enumerate(requests)
@@ -111,7 +111,7 @@ class ConnectionPool:
             else:
                 self._idle.append(connection)
             break
-        return [replies.get(index) or m.Failure.of(error) for index in range(len(requests))]
+        return [replies.get(index) or failure(each, error) for index, each in enumerate(requests)]
 
     def _take(self, may_start: bool, fresh: bool) -> _Connection:
         if fresh:

@@ -6,13 +6,13 @@ import asyncio
 import os
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 from compiled.client.transport.endpoint import SILENCE_SECONDS, Endpoint
-from compiled.client.transport.session import Call, OnProgress, Session
+from compiled.client.transport.session import AnyRequest, Call, OnProgress, Session, failure
 from compiled.errors import CompiledError, UnavailableError
-from compiled.protocol import messages as m
 
-_LOST = m.Failure.of(UnavailableError("the daemon closed the connection"))
+_LOST = UnavailableError("the daemon closed the connection")
 _TICKS = 6
 
 
@@ -28,10 +28,11 @@ class _Connection:
         self._silent_ticks = 0
         self._timer: asyncio.TimerHandle | None = None
 
-    async def call(self, request: m.Request, on_progress: OnProgress | None) -> m.Reply:
-        future: asyncio.Future[m.Reply] = self._loop.create_future()
+    async def call(self, request: AnyRequest, on_progress: OnProgress | None) -> Any:
+        """Returns the reply, or else the error with which the connection was closed."""
+        future: asyncio.Future[Any] = self._loop.create_future()
 
-        def on_reply(reply: m.Reply) -> None:
+        def on_reply(reply: object) -> None:
             if not future.done():
                 future.set_result(reply)
 
@@ -71,7 +72,7 @@ class _Connection:
         except OSError:
             data = b""
         except CompiledError as error:
-            self.close(m.Failure.of(UnavailableError(error.message, reason=error.reason)))
+            self.close(UnavailableError(error.message, reason=error.reason))
             return
         if not data:
             self.close(_LOST)
@@ -82,12 +83,12 @@ class _Connection:
         # Ticks, not the clock: time for which the application blocked its loop is not silence.
         self._timer = None
         if self._silent_ticks >= _TICKS and self._session.busy:
-            self.close(m.Failure.of(self._endpoint.silent()))
+            self.close(self._endpoint.silent())
         elif self._session.busy:
             self._silent_ticks += 1
             self._timer = self._loop.call_later(SILENCE_SECONDS / _TICKS, self._tick)
 
-    def close(self, reply: m.Failure) -> None:
+    def close(self, why: CompiledError) -> None:
         if self.closed:
             return
         self.closed = True
@@ -96,7 +97,7 @@ class _Connection:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
             for call in self._session.abandon():
-                call.on_reply(reply)
+                call.on_reply(why)
         self._socket.close()
 
 
@@ -104,30 +105,30 @@ class Multiplexer:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         # Per process and loop, since neither a socket nor a task can serve two.
-        self._links: dict[tuple[int, object], asyncio.Task[_Connection | m.Failure]] = {}
+        self._links: dict[tuple[int, object], asyncio.Task[_Connection | CompiledError]] = {}
 
     async def ask(
-        self, requests: Sequence[m.Request], may_start: bool, on_progress: OnProgress | None
-    ) -> list[m.Reply]:
+        self, requests: Sequence[AnyRequest], may_start: bool, on_progress: OnProgress | None
+    ) -> list[Any]:
         """One reply for each request: a Failure if the daemon gave none."""
         if len(requests) == 1:
             return [await self._call(requests[0], may_start, on_progress)]
         return await asyncio.gather(*(self._call(r, may_start, on_progress) for r in requests))
 
     async def _call(
-        self, request: m.Request, may_start: bool, on_progress: OnProgress | None
-    ) -> m.Reply:
+        self, request: AnyRequest, may_start: bool, on_progress: OnProgress | None
+    ) -> Any:
         # A daemon can exit, or be killed, at any moment. The next one gets a try.
         for _ in range(2):
             link = await self._link(may_start)
-            if isinstance(link, m.Failure):
-                return link
+            if isinstance(link, CompiledError):
+                return failure(request, link)
             reply = _LOST if link.closed else await link.call(request, on_progress)
             if reply is not _LOST:
                 break
-        return reply
+        return failure(request, reply) if isinstance(reply, CompiledError) else reply
 
-    async def _link(self, may_start: bool) -> _Connection | m.Failure:
+    async def _link(self, may_start: bool) -> _Connection | CompiledError:
         key = os.getpid(), asyncio.get_running_loop()
         task = self._links.get(key)
         if task and not task.done():
@@ -139,15 +140,15 @@ class Multiplexer:
             task = self._links[key] = asyncio.create_task(self._connect(may_start))
         return await asyncio.shield(task)
 
-    async def _connect(self, may_start: bool) -> _Connection | m.Failure:
+    async def _connect(self, may_start: bool) -> _Connection | CompiledError:
         try:
             sock = await asyncio.to_thread(self._endpoint.connect, may_start)
         except UnavailableError as error:
-            return m.Failure.of(error)
+            return error
         return _Connection(sock, self._endpoint)
 
     def close(self) -> None:
-        closed = m.Failure.of(CompiledError("the client was closed"))
+        closed = CompiledError("the client was closed")
         for task in self._links.values():
             if not task.done():
                 task.cancel()
@@ -156,6 +157,6 @@ class Multiplexer:
         self._links.clear()
 
 
-def _usable(task: asyncio.Task[_Connection | m.Failure]) -> _Connection | None:
+def _usable(task: asyncio.Task[_Connection | CompiledError]) -> _Connection | None:
     link = None if task.cancelled() else task.result()
     return link if isinstance(link, _Connection) and not link.closed else None

@@ -5,36 +5,62 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from compiled.errors import ProtocolError, RequestError, UnservableError
-from compiled.protocol import codec, files
-from compiled.protocol import messages as m
+from compiled.errors import CompiledError, RequestError, UnservableError
+from compiled.protocol import frames
+from compiled.protocol.frames import Fields
 
+if TYPE_CHECKING:
+    from compiled.protocol import messages as m
+
+AnyRequest: TypeAlias = "m.Request | Fields"
 OnProgress = Callable[[Any], None]  # takes Progress, or Data during an export
 _WINDOW = 256  # open requests in one lane; well under the daemon's limit for a connection
-_TOO_OLD = m.Failure.of(
-    UnservableError("the daemon is too old for this routine; restart it", reason="version")
-)
 
 
-class Call(NamedTuple):
-    request: m.Request
-    on_reply: Callable[[m.Reply], None]
-    on_progress: OnProgress | None = None
+def in_its_class(message: Fields) -> Any:
+    """Returns a message from the daemon as an instance of its class."""
+    from compiled.protocol import codec, messages
+
+    return codec.from_fields(message, messages.TO_CLIENT)
 
 
-def _lane(request: m.Request) -> int:
-    """Claims wait for a holder, and must leave room for all that this holder asks meanwhile."""
-    return len(request.within) if isinstance(request, m.Claim) else -1
+def failure(request: AnyRequest, error: CompiledError) -> Any:
+    """Returns the reply to a request that got none from the daemon, in that request's form."""
+    from compiled.protocol import messages
+
+    reply = messages.Failure.of(error)
+    return frames.as_fields(reply) if isinstance(request, dict) else reply
+
+
+class Call:
+    """A request that is given as a map gets its reply as a map, and any other in its class."""
+
+    def __init__(
+        self,
+        request: AnyRequest,
+        on_reply: Callable[[Any], None],
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        self.request = request
+        self.fields: Fields = request if isinstance(request, dict) else frames.as_fields(request)
+        self.on_reply = on_reply
+        self.on_progress = on_progress
+        # Claims wait for a holder, and must leave room for all that this holder asks meanwhile.
+        self.lane = len(self.fields.get("within", ())) if self.fields["type"] == "claim" else -1
+
+    def fail(self, error: CompiledError) -> None:
+        self.on_reply(failure(self.request, error))
 
 
 class Session:
     """Put what arrives into `receive`, and send what gathers in `outgoing`."""
 
-    def __init__(self, version: int = m.PROTOCOL_VERSION) -> None:
-        self.outgoing = codec.encode(0, m.Hello(version))
-        self._decoder = codec.Decoder(m.TO_CLIENT)
+    def __init__(self, version: int = frames.PROTOCOL_VERSION) -> None:
+        self.outgoing = bytearray()
+        frames.append(self.outgoing, 0, {"type": "hello", "version": version})
+        self._decoder = frames.FieldsReader()
         self._understood: tuple[str, ...] = ()
         self._ids = itertools.count(1)
         self._open: dict[int, Call] = {}
@@ -51,13 +77,13 @@ class Session:
 
     def start(self, call: Call) -> int:
         request_id = next(self._ids)
-        self._waiting[lane := _lane(call.request)].append((request_id, call))
-        self._fill_window(lane)
+        self._waiting[call.lane].append((request_id, call))
+        self._fill_window(call.lane)
         return request_id
 
     def cancel(self, request_id: int) -> None:
         if request_id in self._open:
-            self.outgoing += codec.encode(request_id, m.Cancel())
+            frames.append(self.outgoing, request_id, {"type": "cancel"})
             self._close(request_id)
         else:
             for lane, waiting in self._waiting.items():
@@ -77,32 +103,41 @@ class Session:
         self._decoder.feed(data)
         while frame := self._decoder.next():
             request_id, message = frame
-            if isinstance(message, ProtocolError):
-                raise message
-            if request_id == 0 and isinstance(message, m.Failure):
-                raise message.error()
-            call = self._open.get(request_id)
-            if call is None:
-                self._understood += message.understands if isinstance(message, m.Welcome) else ()
-                continue  # the greeting, a heartbeat, or late word of a cancelled request
-            if isinstance(message, m.Reply):
-                self._close(request_id)
-                call.on_reply(message if self._was_understood(call.request) else _TOO_OLD)
-            elif isinstance(message, m.NeedFiles):
-                self.outgoing += codec.encode(request_id, files.answer(message))
-            elif isinstance(message, m.Progress | m.Data) and call.on_progress:
-                call.on_progress(message)
+            if call := self._open.get(request_id):
+                self._take(request_id, call, message)
+            elif message["type"] == "welcome":
+                self._understood += tuple(message.get("understands", ()))
+            elif request_id == 0 and message["type"] == "failure":
+                raise in_its_class(message).error()
+            # Anything else is a heartbeat, or late word of a cancelled request.
 
-    def _was_understood(self, request: m.Request) -> bool:
+    def _take(self, request_id: int, call: Call, message: Fields) -> None:
+        if message["type"] == "needfiles":
+            from compiled.protocol import codec, files
+
+            self.outgoing += codec.encode(request_id, files.answer(in_its_class(message)))
+        elif message["type"] in ("progress", "data"):
+            if call.on_progress:
+                call.on_progress(in_its_class(message))
+        elif message["type"] != "heartbeat":
+            reply = message if isinstance(call.request, dict) else in_its_class(message)
+            self._close(request_id)
+            if self._was_understood(call.fields):
+                call.on_reply(reply)
+            else:
+                text = "the daemon is too old for this routine; restart it"
+                call.fail(UnservableError(text, reason="version"))
+
+    def _was_understood(self, request: Fields) -> bool:
         """An older daemon ignores these fields, and may build another routine of that name."""
         return "own_routine" in self._understood or not (
-            isinstance(request, m.Build)
-            and request.source is None
-            and (request.own_routine or request.variant is not None)
+            request["type"] == "build"
+            and request.get("source") is None
+            and (request.get("own_routine") or request.get("variant") is not None)
         )
 
     def _close(self, request_id: int) -> None:
-        lane = _lane(self._open.pop(request_id).request)
+        lane = self._open.pop(request_id).lane
         self._open_in[lane] -= 1
         self._fill_window(lane)
 
@@ -110,11 +145,11 @@ class Session:
         while self._waiting[lane] and self._open_in[lane] < _WINDOW:
             request_id, call = self._waiting[lane].popleft()
             try:
-                self.outgoing += codec.encode(request_id, call.request)
+                frames.append(self.outgoing, request_id, call.fields)
             except UnicodeEncodeError as error:
-                call.on_reply(m.Failure.of(RequestError(f"{error.object!r} is not valid UTF-8")))
+                call.fail(RequestError(f"{error.object!r} is not valid UTF-8"))
             except OverflowError:
-                call.on_reply(m.Failure.of(RequestError("a number does not fit in 64 bits")))
+                call.fail(RequestError("a number does not fit in 64 bits"))
             else:
                 self._open[request_id] = call
                 self._open_in[lane] += 1

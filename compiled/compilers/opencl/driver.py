@@ -15,7 +15,7 @@ from pyopencl._cl import _Program  # pyopencl.Program would add options and a di
 
 from compiled.compilers.interface import Observing, Product
 from compiled.compilers.job import Job
-from compiled.compilers.opencl import identity, intel, nvidia, options, pocl
+from compiled.compilers.opencl import hit, identity, intel, nvidia, options, pocl
 from compiled.errors import CompileError, UnservableError
 from compiled.protocol.records import ArgumentInfo, Device, KernelInfo
 
@@ -78,15 +78,6 @@ def _blaming_the_source(program: _Program | None, devices: Sequence[cl.Device]) 
             log=b"\n".join(logs).decode(errors="replace"),
             reason=_REJECTED[error.code],
         ) from None
-
-
-def load(
-    context: cl.Context, devices: Sequence[cl.Device], binaries: list[bytes], flags: Sequence[bytes]
-) -> _Program:
-    program = _Program(context, list(devices), binaries)
-    # With the source's options, or the driver would drop the argument info.
-    program._build(options.join(flags), None)
-    return program
 
 
 def context_for(wanted: Device) -> cl.Context:
@@ -179,7 +170,7 @@ def _kernels(program: _Program, device: cl.Device, with_arguments: bool) -> tupl
         KernelInfo(
             each.function_name,
             _attributes(each),
-            preferred_multiple(each, device),
+            hit.preferred_multiple(each, device),
             _arguments(each) if with_arguments else (),
         )
         for each in program.all_kernels()
@@ -217,11 +208,6 @@ def _attributes(kernel: cl.Kernel) -> str:
         return kernel.attributes
     except UnicodeDecodeError as error:  # Oclgrind answers from memory that it has freed
         return error.object.decode(errors="replace")
-
-
-def preferred_multiple(kernel: cl.Kernel, device: cl.Device) -> int:
-    query = cl.kernel_work_group_info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE
-    return cast("int", cl.Kernel.get_work_group_info(kernel, query, device))
 
 
 def _export(program: _Program) -> bytes:

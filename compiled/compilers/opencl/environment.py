@@ -1,58 +1,26 @@
-"""Which environment variables OpenCL drivers read, and what for."""
+"""What a caller's environment variables mean for its OpenCL builds."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import glob
-import importlib.util
 import os
 
 from compiled.compilers.interface import Environment, in_the_caller
-from compiled.compilers.nvvm import NVVM_VARIABLES
 from compiled.compilers.opencl import options, pocl
-
-# These choose the driver or its devices. The key holds what they chose, not the variables.
-_LOADING = (b"OCL_ICD_VENDORS", b"OCL_ICD_FILENAMES", b"OPENCL_VENDOR_PATH", b"LD_LIBRARY_PATH")
-_SELECTING = (
-    b"OCL_ICD_PLATFORM_SORT",
-    b"CUDA_VISIBLE_DEVICES",
-    b"CUDA_DEVICE_ORDER",
-    b"ROCR_VISIBLE_DEVICES",
-    b"GPU_DEVICE_ORDINAL",
-    b"ZE_AFFINITY_MASK",
-    b"RUSTICL_ENABLE",
-    b"POCL_DEVICES",
+from compiled.compilers.opencl.variables import (
+    ALL_STEERING,
+    LIBRARIES,
+    LOADING,
+    POCL_ON_A_GPU,
+    PREFIXES,
+    PYOPENCL,
+    SELECTING,
+    STEERING,
+    bundled_drivers,
+    pyopencl_folder,
 )
-# These can steer a compiler, by a word in its platform's name. All count for other platforms.
-_LLVM = (b"LLVM_OVERRIDE_PRODUCER",)
-_STEERING = {
-    pocl.PLATFORM: (b"POCL_", *_LLVM),
-    "NVIDIA": (b"CUDA_FORCE_PTX_JIT", b"CUDA_DISABLE_PTX_JIT", b"CUDA_FORCE_JIT", *NVVM_VARIABLES),
-    "Oclgrind": (b"OCLGRIND_", *_LLVM),
-    "AMD": (
-        *(b"AMD_OCL_", b"AMD_COMGR_", b"AMD_GPU_", b"HSA_OVERRIDE_", b"HSA_XNACK", b"GPU_"),
-        *(b"CL_KHR_FP64", b"OPENCL_VERSION", *_LLVM),
-    ),
-    "Intel": (
-        *(
-            b"IGC_",
-            b"CL_CONFIG_",
-            b"NEO_",
-            b"NEOReadDebugKeys",
-            b"Override",
-            b"OCL_TBB",
-            b"ONEAPI_PVC_",
-            b"ICX_S2O",
-        ),
-        *(b"OPENCL_PROGRAM_COMPILE_OPTIONS", b"DISABLE_INFER_AS", b"OCLBACKEND_PLUGINS"),
-        *(b"NO_OVERRIDE_CLANG_VERSION", *_LLVM),
-    ),
-    "rusticl": (b"RUSTICL_", *_LLVM),
-    "Clover": (b"CLOVER_", *_LLVM),
-}
-_ALL_STEERING = tuple(dict.fromkeys(prefix for each in _STEERING.values() for prefix in each))
-_POCL_ON_A_GPU = (b"CUDA_HOME=",)  # It links that toolkit's library of functions.
+
 _NEUTRAL = (*pocl.NEUTRAL_VARIABLES, b"NEO_CACHE_")
 # With one of these switched on, no stored binary can stand for the caller's own build.
 _FOR_THE_CALLER = {
@@ -74,7 +42,7 @@ _EXTRA_OPTIONS = (
     b"OPENCL_PROGRAM_COMPILE_OPTIONS=",
 )
 _HARMLESS = (
-    *(name + b"=" for name in _SELECTING),
+    *(name + b"=" for name in SELECTING),
     b"POCL_EXTRA_BUILD_FLAGS=",  # `steering` checks these two as options
     b"OCLGRIND_BUILD_OPTIONS=",
     b"POCL_WORK_GROUP_METHOD=",
@@ -84,9 +52,6 @@ _HARMLESS = (
     b"CUDA_FORCE_PTX_JIT=",
     b"HSA_OVERRIDE_GFX_VERSION=",
 )
-PREFIXES = _LOADING + _SELECTING + _ALL_STEERING + _POCL_ON_A_GPU
-# Clients and the daemon add these. The first names the PyOpenCL whose own drivers a caller has.
-PYOPENCL, LIBRARIES = b"COMPILED_PYOPENCL=", b"COMPILED_OPENCL_LIBRARIES="
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,30 +64,14 @@ def relevant(environment: Environment) -> Environment:
     return tuple(sorted(item for item in wanted if item != own and not item.startswith(_NEUTRAL)))
 
 
-@functools.cache
-def pyopencl_folder() -> bytes:
-    spec = importlib.util.find_spec("pyopencl")
-    return os.fsencode(os.path.dirname(spec.origin)) if spec and spec.origin else b""
-
-
-@functools.cache
-def bundled_drivers() -> bytes:
-    """Returns PyOpenCL's folder if drivers are installed in it, as the `pocl` extra does."""
-    folder = pyopencl_folder()
-    with contextlib.suppress(OSError):
-        if folder and any(name.endswith(b".icd") for name in os.listdir(folder + b"/.libs")):
-            return folder
-    return b""
-
-
 @functools.lru_cache(maxsize=256)
 def steering(platform: str, is_cpu: bool, environment: Environment) -> Environment:
-    prefixes = next((each for word, each in _STEERING.items() if word in platform), _ALL_STEERING)
+    prefixes = next((each for word, each in STEERING.items() if word in platform), ALL_STEERING)
     if platform == pocl.PLATFORM and not is_cpu:
-        prefixes += _POCL_ON_A_GPU
+        prefixes += POCL_ON_A_GPU
     result = []
     for item in environment:
-        if not item.startswith(prefixes) or item.startswith(_SELECTING):
+        if not item.startswith(prefixes) or item.startswith(SELECTING):
             continue
         name, _, value = item.partition(b"=")
         for why, variables in _FOR_THE_CALLER.items():
@@ -144,7 +93,7 @@ def steering(platform: str, is_cpu: bool, environment: Environment) -> Environme
 @functools.lru_cache(maxsize=256)
 def admitted(theirs: Environment, own: Environment) -> Environment:
     kept = (item for item in theirs if item.startswith(_HARMLESS) or item in own)
-    return tuple(sorted({*kept, *(item for item in own if item.startswith(_LOADING))}))
+    return tuple(sorted({*kept, *(item for item in own if item.startswith(LOADING))}))
 
 
 def icd_files(environment: Environment) -> list[bytes]:

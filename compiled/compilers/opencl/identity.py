@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
-from typing import Any
 
+import msgspec
 import pyopencl as cl
 
 from compiled.base import libraries
-from compiled.compilers.opencl import intel, pocl
+from compiled.compilers.opencl import hit, intel, pocl
 from compiled.errors import UnservableError
-from compiled.protocol.records import Device, DeviceRef, LoadedFile
+from compiled.protocol.records import Device, DeviceRef
 
-# Drivers link these; a compiler can be upgraded while the driver's own file and version stay.
-_COMPILER_SYMBOLS = ("LLVMContextCreate", "_ZN5clang19getClangFullVersionB5cxx11Ev")
 # Drivers open these by themselves, by a word in their platform's name.
 _COMPILER_FILES = {
     "Oclgrind": rb"liboclgrind",
@@ -36,40 +33,9 @@ _TRAITS = (  # not vendor_id: PoCL counts it up for each twin
 )
 
 
-def _ask(device: cl.Device, name: str) -> Any:
-    try:
-        return getattr(device, name)
-    except (cl.Error, AttributeError):
-        return None
-
-
-def _function_of(platform: cl.Platform) -> int:
-    # Every object of an installable driver begins with a pointer to its table of functions.
-    table = ctypes.cast(platform.int_ptr, ctypes.POINTER(ctypes.POINTER(ctypes.c_size_t)))[0]
-    return int(table[1])
-
-
 def reference(device: cl.Device) -> DeviceRef:
-    """Describe a caller's device to the daemon. A sub-device compiles as its parent does."""
-    while device not in (siblings := device.platform.get_devices()):
-        parent = _ask(device, "parent_device")
-        if parent is None:
-            return _reference(device, -1)
-        device = parent
-    return _root_reference(device, siblings.index(device))
-
-
-def _reference(device: cl.Device, index: int) -> DeviceRef:
-    function = _function_of(device.platform)
-    name = libraries.name_at(function)
-    linked = (libraries.address_of(symbol, name) for symbol in _COMPILER_SYMBOLS)
-    files = tuple(map(LoadedFile.at, libraries.mapped_at([function, *linked])))
-    versions = device.version, device.driver_version, device.platform.version
-    return DeviceRef(device.name, *versions, index, libraries.at(function), files[0].size, files)
-
-
-# Remembered, so that it keeps describing the driver that is loaded if the file is replaced.
-_root_reference = functools.cache(_reference)
+    """Describes a caller's device to the daemon."""
+    return msgspec.convert(hit.reference(device), DeviceRef, builtin_types=(bytes,))
 
 
 @functools.cache
@@ -100,8 +66,8 @@ def handle(wanted: Device) -> cl.Device:
 
 def _describe(device: cl.Device, index: int, twins_before: int) -> Device:
     platform, extensions = device.platform, device.extensions.split()
-    library = libraries.at(_function_of(platform))
-    files = [library, *(libraries.holding(symbol, library) for symbol in _COMPILER_SYMBOLS)]
+    library = libraries.at(hit.function_of(platform))
+    files = [library, *(libraries.holding(symbol, library) for symbol in hit.COMPILER_SYMBOLS)]
     for word, name in _COMPILER_FILES.items():
         if word in platform.name:
             files += libraries.mapped(name)
@@ -112,11 +78,11 @@ def _describe(device: cl.Device, index: int, twins_before: int) -> Device:
             f"SM{device.compute_capability_major_nv}.{device.compute_capability_minor_nv}"
         )
         # The order of GPUs depends on the environment; their place on the bus does not.
-        place = [_ask(device, f"pci_{part}_id_nv") for part in ("domain", "bus", "slot")]
+        place = [hit.ask(device, f"pci_{part}_id_nv") for part in ("domain", "bus", "slot")]
         slot = "pci-" + "-".join(map(str, place))
     elif "cl_amd_device_attribute_query" in extensions:
         architecture = device.name
-        if topology := _ask(device, "topology_amd"):
+        if topology := hit.ask(device, "topology_amd"):
             slot = f"pci-{topology.bus}-{topology.device}-{topology.function}"
     precisions = ["single", "complex-single"]
     if "cl_khr_fp16" in extensions:
@@ -124,7 +90,7 @@ def _describe(device: cl.Device, index: int, twins_before: int) -> Device:
     if "cl_khr_fp64" in extensions:
         precisions += ["double", "complex-double"]
     types = ("gpu", "cpu", "accelerator")
-    traits = [f"{name}={_ask(device, name)}" for name in _TRAITS]
+    traits = [f"{name}={hit.ask(device, name)}" for name in _TRAITS]
     if not pocl.major_version(platform.version):  # PoCL derives it from the host's caches
         traits.append(f"local_mem_size={device.local_mem_size}")
     return Device(
@@ -143,5 +109,5 @@ def _describe(device: cl.Device, index: int, twins_before: int) -> Device:
         library=library,
         files=tuple(dict.fromkeys(filter(None, files))),
         traits=tuple(traits),
-        board=_ask(device, "board_name_amd") or "" if architecture == device.name else "",
+        board=hit.ask(device, "board_name_amd") or "" if architecture == device.name else "",
     )

@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from compiled.base import libraries
 from compiled.compilers import driver_cache
-from compiled.compilers.opencl import driver, pocl
+from compiled.compilers.opencl import driver, hit, pocl
 from compiled.protocol.records import Device
 
 
@@ -33,7 +33,7 @@ def launch_code(
             libraries.die_with_parent()
             if os.getppid() != parent:
                 os._exit(1)
-            program = driver.load(context, context.devices, [binary], flags)
+            program = hit.load(context, context.devices, [binary], flags)
             kernels = str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
             export = functools.partial(program.get_info, cl.program_info.BINARY_SIZES)
             pocl.launch_code(scratch, kernels, kernel, shape, export)
@@ -55,7 +55,7 @@ def same_kernels(
     driver_cache.store(os.environ["CUDA_CACHE_PATH"], files.items())
     context = driver.context_for(device)
     with contextlib.suppress(cl.Error):
-        programs = (driver.load(context, context.devices, [each], flags) for each in binaries)
+        programs = (hit.load(context, context.devices, [each], flags) for each in binaries)
         first, *others = (
             [_answers(k, context.devices[0]) for k in p.all_kernels()] for p in programs
         )

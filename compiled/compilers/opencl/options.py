@@ -6,25 +6,30 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from compiled.compilers.interface import Options
 from compiled.compilers.options import HIDDEN_OPTION
 from compiled.errors import UnservableError
 
-_WORD = re.compile(rb'(?:"[^"]*"|\S)+')
-_NEXT_OPTION = re.compile(rb"\s+(?=-[A-Za-z-])")
-_ODD_FOLDER = re.compile(rb"^[=-]|['\\]")
+if TYPE_CHECKING:
+    from compiled.compilers.interface import Options
+
+# These are compiled at first use, which a client's hit never comes to.
+_WORD = rb'(?:"[^"]*"|\S)+'
+_NEXT_OPTION = rb"\s+(?=-[A-Za-z-])"
+_ODD_FOLDER = rb"^[=-]|['\\]"
 # Options that are known to touch no file. Any other goes to the caller's own driver.
-_SUPPORTED = re.compile(
-    rb"-[DU].*|-I|-create-library|-enable-link-options|-(?:cl|nv)-[\w.=+,-]+|-w|-W[\w=+-]+|-g\d?|-O[\dsz]?"
-    rb"|-f(?:no-)?(?:bin-\w+|fast-math|unroll-loops|fp-contract=\w+|denormal-fp-math=[\w-]+)",
-    re.DOTALL,
+_SUPPORTED = (
+    rb"(?s)-[DU].*|-I|-create-library|-enable-link-options|-(?:cl|nv)-[\w.=+,-]+|-w|-W[\w=+-]+|-g\d?|-O[\dsz]?"
+    rb"|-f(?:no-)?(?:bin-\w+|fast-math|unroll-loops|fp-contract=\w+|denormal-fp-math=[\w-]+)"
 )
 
 
 @functools.lru_cache(maxsize=256)
 def parse(given: bytes | tuple[bytes, ...]) -> Options:
-    words = iter(_WORD.findall(given)) if isinstance(given, bytes) else _words(given)
+    from compiled.compilers.interface import Options
+
+    words = iter(re.findall(_WORD, given)) if isinstance(given, bytes) else _words(given)
     flags, folders = [], []
     for word in words:
         if word in (b"-I", b"-D", b"-U"):
@@ -33,7 +38,7 @@ def parse(given: bytes | tuple[bytes, ...]) -> Options:
             folders.append(word[2:].replace(b'"', b""))
         else:
             flags.append(word)
-    unsupported = [f for f in flags if not _SUPPORTED.fullmatch(f) or HIDDEN_OPTION.search(f)]
+    unsupported = [f for f in flags if not re.fullmatch(_SUPPORTED, f) or HIDDEN_OPTION.search(f)]
     debug = any(flag.startswith(b"-g") for flag in flags)
     return Options(tuple(flags), tuple(folders), tuple(unsupported), debug)
 
@@ -46,9 +51,9 @@ def _words(items: Sequence[bytes]) -> Iterator[bytes]:
         if previous == b"-I":
             yield item
         elif b'"' in item:
-            yield from _WORD.findall(item)
+            yield from re.findall(_WORD, item)
         else:
-            for word in filter(None, _NEXT_OPTION.split(item.strip())):
+            for word in filter(None, re.split(_NEXT_OPTION, item.strip())):
                 word = re.sub(rb"^(-[DUI])\s+", rb"\1", word)
                 name, equals, value = word.partition(b"=")
                 if word.startswith(b"-I"):
@@ -76,7 +81,7 @@ def separated(given: tuple[bytes, ...]) -> tuple[bytes, ...]:
     result: list[bytes] = []
     for item in given:
         is_several = result[-1:] == [b"-I"] and not os.path.isdir(item.replace(b'"', b""))
-        result += _NEXT_OPTION.split(item, maxsplit=1) if is_several else [item]
+        result += re.split(_NEXT_OPTION, item, maxsplit=1) if is_several else [item]
     return tuple(result)
 
 
@@ -88,7 +93,7 @@ def check_raw(given: bytes, *, spaces_only: bool, strips_quotes: bool) -> None:
     elif not strips_quotes and re.search(rb'(?:^|\s)(?:-I\s*[^\s"]*|-[DU]\s+)"', given):
         problem = "a quoted folder or macro, whose quotes this driver does not remove"
     elif b'"' in unquoted.replace(b'\\"', b"") or any(
-        map(_ODD_FOLDER.search, parse(given).folders)
+        re.search(_ODD_FOLDER, each) for each in parse(given).folders
     ):
         problem = "a folder or a quote that drivers read in different ways"
     else:

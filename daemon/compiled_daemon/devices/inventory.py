@@ -35,6 +35,8 @@ from compiled_daemon.model.target import Profile, Target
 from compiled_daemon.worker.messages import Probe
 from compiled_daemon.worker.pool import WorkerPool
 
+Files = Sequence[LoadedFile]
+
 
 def _identified(device: Device, number: int) -> Device:
     driver = digest_of(*map(content_of, device.files))
@@ -43,10 +45,10 @@ def _identified(device: Device, number: int) -> Device:
     return with_kind(msgspec.structs.replace(device, driver=driver), str(number))
 
 
-def _hash_named(backend: Backend, environment: Environment) -> None:
-    with contextlib.suppress(UnservableError):
-        for path in backend.named_libraries(environment):
-            content_of(os.path.realpath(path))
+async def _hash_ahead(paths: Sequence[bytes]) -> None:
+    """`content_of` remembers. A file that cannot be read matters only if a device needs it."""
+    hashes = (asyncio.to_thread(content_of, each) for each in paths)
+    await asyncio.gather(*hashes, return_exceptions=True)
 
 
 def _loadable(backend: Backend, file: LoadedFile, caller: Caller) -> bytes:
@@ -85,14 +87,19 @@ class Inventory:
     def follow(self, on_new_view: Callable[[View], None]) -> None:
         self._followers.append(on_new_view)
 
-    async def view(self, backend: Backend, environment: Environment, caller: Caller) -> View:
-        """Returns the devices as this caller sees them, with the compiler that it names."""
+    async def view(
+        self, backend: Backend, environment: Environment, caller: Caller, loaded: Files = ()
+    ) -> View:
+        """Returns the devices as this caller sees them, with the compiler that it names.
+
+        `loaded` are the caller's files that the compiler is likely to consist of.
+        """
         theirs = backend.callers_library(environment)
         environment = backend.relevant(environment)
         if not caller.trusted:
             environment = backend.admitted(environment, backend.relevant(self._pool.environment))
         if theirs is None:
-            return await self._view(backend, environment)
+            return await self._view(backend, environment, loaded if caller.trusted else ())
         if path := _loadable(backend, theirs, caller):
             return await self._view(backend, backend.relevant(backend.loading([path], environment)))
         # The daemon's own compiler may be a copy of it.
@@ -101,7 +108,7 @@ class Inventory:
             raise _other_compiler(theirs, caller)
         return view
 
-    async def _view(self, backend: Backend, environment: Environment) -> View:
+    async def _view(self, backend: Backend, environment: Environment, loaded: Files = ()) -> View:
         key = backend.name, environment
         task = self._views.get(key)
         if task and task.done():
@@ -115,7 +122,7 @@ class Inventory:
                 self._pool.retire_idle()
                 task = None
         if task is None:
-            task = self._views[key] = asyncio.create_task(self._new_view(backend, key[1]))
+            task = self._views[key] = asyncio.create_task(self._new_view(backend, key[1], loaded))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(task)
 
@@ -156,7 +163,7 @@ class Inventory:
     async def _matching(
         self, backend: Backend, environment: Environment, wanted: DeviceRef, caller: Caller
     ) -> Target:
-        view = await self.view(backend, environment, caller)
+        view = await self.view(backend, environment, caller, wanted.compiler)
         target = view.choose(wanted)
         if target is None and view.remembered:
             await look_up(lambda: self.probes.forget(backend.name, view.profile.environment))
@@ -242,10 +249,10 @@ class Inventory:
                 with contextlib.suppress(UnservableError):
                     await self.view(compilers.get(name), environment, DAEMON)
 
-    async def _new_view(self, backend: Backend, environment: Environment) -> View:
+    async def _new_view(self, backend: Backend, environment: Environment, loaded: Files) -> View:
         profile = Profile(backend.name, environment, generation=self._generation)
         remembered = await look_up(lambda: self.probes.load(backend.name, environment))
-        probed = remembered or await self._probe(backend, profile)
+        probed = remembered or await self._probe(backend, profile, loaded)
         if not remembered:
             await look_up(lambda: self.probes.save(backend.name, environment, probed))
         view = View(profile, probed, bool(remembered))
@@ -253,12 +260,14 @@ class Inventory:
             follower(view)
         return view
 
-    async def _probe(self, backend: Backend, profile: Profile) -> Probed:
+    async def _probe(self, backend: Backend, profile: Profile, loaded: Files) -> Probed:
         stamps = await asyncio.to_thread(
             lambda: {path: stamp_of(path) for path in backend.watched(profile.environment)}
         )
         # A compiler is large, so the files that are known are hashed while the worker starts.
-        hashing = asyncio.create_task(asyncio.to_thread(_hash_named, backend, profile.environment))
+        known_files = backend.named_libraries(profile.environment)
+        known_files += [each.path for each in loaded if each.size > 0 and is_visible(each)]
+        hashing = asyncio.create_task(_hash_ahead(list(dict.fromkeys(known_files))))
         try:
             async with self._probing:
                 answer = await self._pool.call(profile, Probe())

@@ -19,7 +19,7 @@ from compiled_daemon.model.stamps import Stamp, stamp_of
 
 def content_of(path: bytes) -> str:
     """Identifies a file by content, since one build lies at other paths on other machines."""
-    return _content(path, stamp_of(path))
+    return _content(os.path.realpath(path), stamp_of(path))
 
 
 @functools.lru_cache(maxsize=4096)

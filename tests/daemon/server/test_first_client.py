@@ -181,8 +181,8 @@ def test_daemon_makes_way_when_its_installation_changes(absent, tmp_path, change
 @pytest.mark.parametrize("started_by", ["a client", "serve"])
 def test_client_with_a_newer_protocol_can_stop_the_daemon(absent, tmp_path, started_by):
     python, site = linked_environment(tmp_path / "newer")
-    messages = site / "compiled/protocol/messages.py"
-    write(messages, messages.read_text().replace("PROTOCOL_VERSION = ", "PROTOCOL_VERSION = 1 + "))
+    frames = site / "compiled/protocol/frames.py"
+    write(frames, frames.read_text().replace("PROTOCOL_VERSION = ", "PROTOCOL_VERSION = 1 + "))
     absent.start() if started_by == "serve" else absent.python(START)
     assert absent.run([python, "-m", "compiled", "stop"], PYTHONPATH=None).stdout == "stopped\n"
     wait_until(lambda: not absent.socket.exists())

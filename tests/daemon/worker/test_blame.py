@@ -176,11 +176,11 @@ def test_many_reports_of_one_binary_do_not_ban_it(daemon):
 
 def test_load_that_runs_out_of_memory_keeps_the_entry(daemon):
     code = """
-        from compiled.compilers.opencl import driver
+        from compiled.compilers.opencl import hit
         def load(*_):
             code = cl.status_code.OUT_OF_HOST_MEMORY
             raise cl.MemoryError(cl._cl._ErrorRecord("clBuildProgram", code, ""))
-        driver.load = load
+        hit.load = load
         print(compiled.get_or_build(first_context(), kernel(1)).passed_through)
     """
     assert [daemon.python(code) for _ in range(3)] == ["out-of-memory"] * 3
