@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from compiled.compilers.scan import clock_macro
 from compiled.errors import UnservableError
 from compiled_daemon.base.live_config import LiveConfig
+from compiled_daemon.headers.habits import Habits
 from compiled_daemon.headers.lookups import Lookups
 from compiled_daemon.headers.manifests import manifest_of
 from compiled_daemon.headers.path_uses import can_be_searched, holds_text
@@ -39,8 +40,7 @@ class ObservedBuilds:
         self._tier = tier
         self._latest: LRUCache[str, str] = LRUCache(8192)  # the entry that an open order last got
         self._decoded: LRUCache[str, _Decoded] = LRUCache(_MOST_LOOKUPS, _weight)
-        # What the latest build of a user with these include folders looked up.
-        self._likely: LRUCache[object, tuple[bytes, ...]] = LRUCache(64)
+        self._habits: LRUCache[object, Habits] = LRUCache(64)
 
     async def closed(self, order: Order) -> Order | None:
         """Returns the order with its final digest, if this daemon's stores have an entry for it."""
@@ -92,7 +92,8 @@ class ObservedBuilds:
         if findings_of(paths, files, observed.debug) != manifest.findings:
             return None
         self._latest[order.digest] = digest
-        self._likely.setdefault((order.label.uid, observed.folders), tuple(paths))
+        if not (habits := self._habits_of(order)):
+            habits.learn(paths, observed.name)
         recorded = msgspec.structs.replace(observed, answers=dict(zip(paths, files, strict=True)))
         moves = zip(manifest.bases, bases, strict=True)
         renames = {manifest.name: observed.name} if manifest.name != observed.name else {}
@@ -127,15 +128,18 @@ class ObservedBuilds:
         for _, text in (*observed.given.items(), *order.job.embedded):
             if clock := clock_macro(text):
                 raise UnservableError(f"a header uses {clock}", reason="time-macro")
-        likely = self._likely.get((order.label.uid, observed.folders), ())
-        return Lookups(order.answers, observed.folders, likely, self._config.now.limits)
+        return Lookups(order.answers, observed, self._habits_of(order), self._config.now.limits)
+
+    def _habits_of(self, order: Order) -> Habits:
+        assert order.job.observed
+        return self._habits.setdefault((order.label.uid, order.job.observed.folders), Habits())
 
     async def with_manifest(self, order: Order, answer: Compiled, entry: Entry) -> Entry:
         """Gives a new entry the manifest of its build, and the digest that follows from that."""
         observed = order.job.observed
         assert order.answers and observed
         looked = {path: order.answers.known[path] for path in answer.looked}
-        self._likely[order.label.uid, observed.folders] = answer.looked
+        self._habits_of(order).learn(answer.looked, observed.name)
         manifest = await asyncio.to_thread(manifest_of, order.job, looked, entry)
         digest = binary_digest(order.target.compiler, manifest.job_digest(order.job_digest))
         # Bases are not in the key, so an earlier entry of this digest may have had others.

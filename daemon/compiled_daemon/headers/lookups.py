@@ -8,10 +8,12 @@ import os
 from collections.abc import Sequence
 
 from compiled.base.units import show_size
+from compiled.compilers.job import Observed
 from compiled.compilers.scan import clock_macro
 from compiled.config import Limits
 from compiled.errors import UnservableError
 from compiled.protocol.records import File
+from compiled_daemon.headers.habits import Habits
 from compiled_daemon.headers.search import too_many
 from compiled_daemon.model.answers import Answers
 from compiled_daemon.worker.messages import Answer, Finding, Question
@@ -21,14 +23,14 @@ _PATIENCE = 10  # seconds, after which others who wait for this build go on with
 
 class Lookups:
     def __init__(
-        self, answers: Answers, folders: Sequence[bytes], likely: Sequence[bytes], limits: Limits
+        self, answers: Answers, observed: Observed, habits: Habits, limits: Limits
     ) -> None:
-        """The `likely` paths are asked for at once, which saves a round trip for each."""
         self._answers = answers
-        self._folders = [os.path.normpath(each) + b"/" for each in folders]
+        self._folders = [os.path.normpath(each) + b"/" for each in observed.folders]
+        self._habits = habits
         self._limits = limits
         self._loop = asyncio.get_running_loop()
-        self._ahead = asyncio.create_task(self._read(likely))
+        self._ahead = asyncio.create_task(self._read(habits.likely(observed.name)))
         self._ahead.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._sent: dict[bytes, int] = {}  # the size of each content
 
@@ -48,7 +50,8 @@ class Lookups:
         if path not in self._answers.known:
             # A compiler that does not find a name in one folder tries the next.
             rests = (path.removeprefix(each) for each in self._folders if path.startswith(each))
-            await self._read([path, *(each + rest for rest in rests for each in self._folders)])
+            elsewhere = (each + rest for rest in rests for each in self._folders)
+            await self._read([path, *elsewhere, *self._habits.companions(path)])
 
     async def _read(self, paths: Sequence[bytes]) -> None:
         try:

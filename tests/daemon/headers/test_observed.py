@@ -329,3 +329,20 @@ def test_options_of_hip_that_name_headers(daemon, options):
         write("b/v.h", f"#define V {value}")
         made = daemon.client.compile(CUDA.removeprefix(HEAD), options, "hip", arch="gfx90a")
         assert made.origin == "compiled" and made.binary
+
+
+def test_programs_that_alternate_have_their_headers_asked_for_at_once(daemon, monkeypatch):
+    for n in range(30):
+        write(f"b/{n}.h", f"#include <{n + 1}.h>" if n < 29 else "")
+    asked, answer = [], files.answer
+    monkeypatch.setattr(files, "answer", lambda question: asked.append(1) or answer(question))
+
+    def round_trips(first_line):
+        asked.clear()
+        assert cuda(daemon, source=f"{first_line}\n{CUDA}").origin == "compiled"
+        return len(asked)
+
+    many = '#define FIRST "0.h"\n#include FIRST'
+    assert round_trips(many) > 30
+    round_trips("// It needs few headers.")
+    assert round_trips(f"{many} // again") < 10
