@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 
@@ -116,6 +117,11 @@ def _one_base(bases: Sequence[bytes], paths: Sequence[bytes]) -> list[bytes]:
 
 
 def _place(path: bytes, bases: Sequence[bytes]) -> Place:
+    return _place_among(path, *bases)
+
+
+@functools.lru_cache(maxsize=8192)  # The programs of one application share their headers.
+def _place_among(path: bytes, *bases: bytes) -> Place:
     for number, base in enumerate(bases):
         for spelling in base, b"./" + base:
             if is_within(path, spelling):

@@ -130,9 +130,9 @@ class RecordedBuilds:
     def _item(self, caller: Caller, recipe: Recipe, target: Target) -> PrewarmItem:
         details = recipe.details
         outcome = Outcome(details.title, details.precision, "", title(target.device), "")
-        return PrewarmItem(
-            outcome, functools.partial(self._order, caller, recipe, target), recipe.uses
-        )
+        # Of those that were used as often, the longest goes first, or it might end long after all.
+        rank = recipe.uses + recipe.seconds / (1 + recipe.seconds)
+        return PrewarmItem(outcome, functools.partial(self._order, caller, recipe, target), rank)
 
     async def _order(self, caller: Caller, recipe: Recipe, target: Target) -> Order:
         job, details = await self._recipes.job(recipe.content), recipe.details

@@ -1,7 +1,9 @@
 """Rebuilding what was recorded, and explaining misses."""
 
+import contextlib
 import os
 import random
+import sqlite3
 
 import compiled
 from tests.support import kernel, other_pocl, result_of_binary, wait_until, write
@@ -31,6 +33,19 @@ def test_recorded_builds_come_back_most_used_first(new_daemon, context, tmp_path
     assert daemon.json("prewarm", "--recorded")["cached"] == 4
     write(header, "#define V 10")
     assert (build("a").origin, result_of_binary(context, build("a"))) == ("memory", 11)
+
+
+def test_of_builds_that_were_used_alike_the_longest_comes_back_first(new_daemon):
+    daemon = new_daemon("workers = 1")
+    for name in "a", "bb", "ccc":
+        daemon.client.compile(kernel(len(name)), routine=name, export=False)
+    daemon.stop()
+    with contextlib.closing(sqlite3.connect(daemon.cache / "state/recipes.sqlite")) as db, db:
+        db.execute("UPDATE recipes SET seconds = CASE family WHEN 'bb' THEN 9 ELSE 1 END")
+    daemon.start().client.clear()
+    order = []
+    daemon.client.prewarm_recorded(on_progress=lambda news: order.append(news.outcome))
+    assert order[1].routine == "bb"
 
 
 def test_going_to_another_pocl_rebuilds_by_itself(new_daemon, tmp_path):
