@@ -48,8 +48,11 @@ def take(path: str) -> dict[str, Any]:
     return counts
 
 
-def in_words(counts: Mapping[str, Any]) -> dict[str, str]:
-    """Says what counters mean to a person, by topic. A wait for another's compile is a hit."""
+def in_words(counts: Mapping[str, Any], *, explained: bool = False) -> dict[str, str]:
+    """Says what counters mean to a person, by topic. A wait for another's compile is a hit.
+
+    `explained` says that the running daemon knows more about what was passed through.
+    """
     hits = counts.get("hits", 0) + counts.get("joined", 0)
     compiles, failures, passed = (
         counts.get(n, 0) for n in ("compiles", "failures", "passed_through")
@@ -57,9 +60,10 @@ def in_words(counts: Mapping[str, Any]) -> dict[str, str]:
     builds = hits + compiles + failures + passed
     reasons = sorted(counts.get("pass_reasons", {}).items(), key=lambda each: -each[1])
     why = ", ".join(f"{count} {reason}" for reason, count in reasons)
+    hint = "; `compiled why` explains" if explained else ""
     return {
         "hits": f"{hits} of {builds} builds" + (f" ({hits / builds:.0%})" if builds else ""),
         "compiles": f"{compiles}" + (f", and {failures} that failed" if failures else ""),
-        "passed through": f"{passed}" + (f": {why}; `compiled why` explains" if why else ""),
+        "passed through": f"{passed}" + (f": {why}{hint}" if why else ""),
         "time saved": f"{counts.get('seconds_saved', 0):.1f} s of compiling",
     }

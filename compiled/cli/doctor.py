@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 import subprocess
 import sys
@@ -16,11 +15,11 @@ from compiled import compilers, config, layer
 from compiled.api.client import Client
 from compiled.base.text import last_line, one_line
 from compiled.cli.output import json_option, print_json
+from compiled.cli.stats import unauthentic
 from compiled.client import calls
-from compiled.client.calls import service
+from compiled.client.calls import artifacts, service
 from compiled.errors import (
     CompiledError,
-    DeniedError,
     ProtocolError,
     RequestError,
     UnavailableError,
@@ -98,8 +97,14 @@ def _daemon(client: Client) -> Iterator[Finding]:
     if not stats["problems"]:
         yield Finding("store", "ok", f"{stats['cache']}, {stats['entries']} entries")
     for name, status in stats["fleet"].items():
-        if status.startswith("ok"):
+        if name == "remote" and status == "ok" and (failed := unauthentic(stats)):
+            cure = f"give all nodes the same secret; {_RESTART}"
+            yield Finding(name, "warning", failed, cure)
+        elif status.startswith("ok"):
             yield Finding(name, "ok", status)
+        elif status.startswith("off"):
+            cure = f"correct that under [{name}], which a daemon reads at its start; {_RESTART}"
+            yield Finding(name, "problem", status, cure)
         else:
             yield Finding(name, "problem", status, f"check [{name}] in the config, and its server")
     for limit in stats.get("tighter_limits", ()):
@@ -128,7 +133,7 @@ def _failure(error: CompiledError, subject: str = "") -> Finding:
 def _trial(client: Client, device: Device) -> Finding:
     what = f"{device.id} {device.name} ({device.platform} {device.driver_version})"
     try:
-        _build_trial(client, device.backend, device.id)
+        client.run(artifacts.try_out(client, device.backend, device.id))
     except CompiledError as error:
         return _failure(error, f"{what}: ")
     return Finding("driver", "ok", what)
@@ -138,19 +143,12 @@ def _trial_without_gpu(client: Client, backend: str) -> Iterator[Finding]:
     """A machine without a GPU can fill a cache for others, if it has their compiler."""
     arch = compilers.get(backend).example
     try:
-        _build_trial(client, backend, arch)
+        client.run(artifacts.try_out(client, backend, arch))
     except CompiledError as error:
         if error.reason != "no-compiler" or compilers.get(backend).caller_variables():
             yield _failure(error, f"{backend} for {arch}: ")
     else:
         yield Finding("compiler", "ok", f"{backend} for {arch}, without a GPU")
-
-
-def _build_trial(client: Client, backend: str, device: str) -> None:
-    source = f"// {os.urandom(8).hex()}\n".encode() + compilers.get(backend).trial_source
-    digest = client.compile(source, backend=backend, device=device).digest
-    with contextlib.suppress(DeniedError):
-        client.remove(digest)
 
 
 def _compilers(client: Client) -> Iterator[Finding]:

@@ -83,7 +83,9 @@ def _run_with_summary(command: Sequence[str], variables: dict[bytes, bytes]) -> 
     os.close(descriptor)
     code = process.run_as_child(command, variables | {tally.VARIABLE.encode(): os.fsencode(path)})
     try:
-        for topic, words in tally.in_words(tally.take(path)).items():
+        counts = tally.take(path)
+        reached_a_daemon = bool(counts["pass_reasons"].keys() - {"no-daemon"})
+        for topic, words in tally.in_words(counts, explained=reached_a_daemon).items():
             _say(f"{topic:16}{words}")
     except OSError as error:
         _say(f"there is no summary, since {path} is gone: {error.strerror}")

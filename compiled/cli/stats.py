@@ -37,9 +37,18 @@ def _values(zero: bool) -> dict[str, Any]:
     return dict(json.loads(result.stdout), running=False)
 
 
+def unauthentic(values: dict[str, Any]) -> str:
+    """Tells of values in the shared tier that the running daemon could not authenticate."""
+    count = values.get("remote_rejected")
+    return (
+        f"{count} of the values read were altered, or sealed with another secret" if count else ""
+    )
+
+
 def _print_for_a_person(values: dict[str, Any]) -> None:
     totals = values.get("totals", values)  # An older daemon has none.
-    lines = tally.in_words(totals)
+    # Only the daemon that left a build to its caller knows why.
+    lines = tally.in_words(totals, explained=bool(values.get("passed_through")))
     if launches := totals.get("launches_compiled_by_callers"):
         lines["launches"] = f"{launches} still compiled by callers"
     limit = f" of {show_size(values['max_bytes'])}" if "max_bytes" in values else ""
@@ -49,6 +58,8 @@ def _print_for_a_person(values: dict[str, Any]) -> None:
     if "since" in totals:
         lines["counted since"] = time.strftime("%Y-%m-%d %H:%M", time.localtime(totals["since"]))
     lines |= values.get("fleet", {})
+    if lines.get("remote") == "ok" and (failed := unauthentic(values)):
+        lines["remote"] = f"reachable, but {failed}"
     lines["daemon"] = f"process {values['pid']}" if values["running"] else "none is running"
     for topic, words in (*lines.items(), *(("problem", each) for each in values["problems"])):
         click.echo(f"{topic:16}{one_line(words)}")

@@ -16,9 +16,16 @@ from compiled.base.units import Seconds, Size, show_size
 from compiled.config.file import Config, Document
 from compiled.protocol.records import Setting
 
+# The defaults that are rules, and no fixed values.
+_RULES = {
+    "workers": "one for each CPU",
+    "idle_exit": "10 min if a client started the daemon, else never",
+}
+
 
 def rows(config: Config) -> list[Setting]:
     values = dict(_flat(config, Document.__struct_fields__))
+    values |= {key: rule for key, rule in _RULES.items() if values[key] is None}
     values["routine"] = [each.name for each in config.routines]
     values["tuning"] = [each.kernel for each in config.tuning_entries]
     return [

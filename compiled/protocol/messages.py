@@ -75,6 +75,7 @@ class Build(Request, frozen=True):
     # For an application's own call of NVRTC or HIP RTC: the library that must get it unchanged.
     verbatim: tuple[LoadedFile, ...] = ()
     variant: str | int | None = None  # of the routine, by name or by place
+    trial: bool = False  # only see whether it builds: nothing is stored, shared or counted
 
 
 class Claim(Request, frozen=True):

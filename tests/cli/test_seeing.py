@@ -34,12 +34,19 @@ def test_summary_is_of_that_run_with_its_children(new_daemon, c_program, tmp_pat
     assert (said["hits"], said["compiles"]) == ("2 of 5 builds (40%)", "2")
     assert said["passed through"].startswith("1: 1 ") and float(said["time saved"].split()[0]) > 0
     assert "compiled:" not in result.stdout
+    assert (
+        "`compiled why`" in said["passed through"]
+        and "`compiled why`" in daemon.cli("stats").stdout
+    )
+    daemon.cli("stop")
+    later = daemon.cli("stats", status=1).stdout
+    assert "1: 1 time-macro" in later and "`compiled why`" not in later
 
 
 def test_summary_without_a_daemon_says_so(new_daemon, c_program, tmp_path):
     command = c_program("builds.c"), write(tmp_path / "k.cl", kernel(1))
     result = new_daemon(start=False).cli("run", "--summary", *command, COMPILED_AUTOSTART=0)
-    assert summary(result)["passed through"].startswith("1: 1 no-daemon")
+    assert summary(result)["passed through"] == "1: 1 no-daemon"
 
 
 def test_summary_passes_signals_on_and_ends_as_the_command_does(daemon):
@@ -165,6 +172,7 @@ def test_config_shows_the_values_in_force_and_their_origin(new_daemon):
         assert "hush" not in str(said)
         rows = {each["key"]: (each["value"], each["origin"]) for each in said["settings"]}
         assert rows["limits.build_time"] == ("300 s", "default")
+        assert "10 min" in rows["idle_exit"][0] and rows["workers"][0]
         assert rows["cache folder"] == (str(daemon.cache), "COMPILED_CACHE_DIR")
         assert rows["cache.max_size"][1] == str(daemon.config)
         return rows["cache.max_size"][0], "".join(said["not_in_force"])

@@ -7,6 +7,8 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
+import msgspec
+
 from compiled import compilers
 from compiled.base import settings
 from compiled.client import calls
@@ -20,7 +22,7 @@ from compiled.config import routines
 from compiled.config.routines import GivenPrecision
 from compiled.errors import CompiledError, CompileError, RequestError, UnavailableError
 from compiled.protocol import messages as m
-from compiled.protocol.records import Shapes
+from compiled.protocol.records import Query, Shapes
 
 log = logging.getLogger("compiled")
 DISABLED = m.Failure.of(UnavailableError("COMPILED_DISABLE is set", reason="disabled"))
@@ -129,6 +131,16 @@ def compile_one(
     request = build_request(spec, calls.environment(spec.backend))
     (reply,) = yield from _send_builds([request])
     return (yield from _artifact(client, request, reply))
+
+
+def try_out(client: BaseClient, backend: str, device: str) -> Steps[None]:
+    """Has the daemon build a trivial program, and raises what stands in the way of that."""
+    source = f"// {os.urandom(8).hex()}\n".encode() + compilers.get(backend).trial_source
+    spec = Spec(source, backend=backend, device=device)
+    request = msgspec.structs.replace(build_request(spec, calls.environment(backend)), trial=True)
+    (reply,) = yield from _send_builds([request])
+    if digest := calls.expect(reply, m.Built).digest:  # An older daemon has stored it.
+        yield Ask([m.Remove(Query(digest=digest))])
 
 
 def compile_many(

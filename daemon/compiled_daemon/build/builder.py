@@ -121,6 +121,18 @@ class Builder:
         self._counters.served(origin, entry.meta.seconds)
         return order, entry, origin
 
+    async def try_out(self, order: Order) -> None:
+        """Compiles the order on this machine, past all caches, and keeps nothing of it."""
+        self._check_queue_depth()
+        ticket = _ticket(order, Priority.WAITING, 0.0)
+        async with self._queues.slot(ticket):
+            await self._compile(order, ticket)
+
+    def _check_queue_depth(self) -> None:
+        if len(self._queues.queued) >= (depth := self._config.now.limits.queue_depth):
+            text = f"{depth} builds are queued already; `queue_depth` under [limits] raises that"
+            raise UnservableError(text, reason="busy")
+
     async def _find_open(
         self, order: Order, priority: Priority, cost: float
     ) -> tuple[Order, Entry, str]:
@@ -210,9 +222,7 @@ class Builder:
             tier.reject(order.digest)
         elif entry := await self._from_tier(order, ticket):
             return entry, "remote"
-        if len(self._queues.queued) >= (depth := self._config.now.limits.queue_depth):
-            text = f"{depth} builds are queued already; `queue_depth` under [limits] raises that"
-            raise UnservableError(text, reason="busy")
+        self._check_queue_depth()
 
         patience, may_use_dask = tier.config.wait if tier else 0.0, not is_open
         while True:
@@ -276,6 +286,9 @@ class Builder:
             if tier:
                 tier.give_up(lease, failed=False)
             return None
+        if not ticket.dask_worker:
+            self._counters.add("compiles")
+            self._counters.add("seconds_compiling", answer.seconds)
         self._queues.leave(ticket)
         device, product = order.target.device, answer.product
         meta = Meta(
@@ -336,6 +349,4 @@ class Builder:
             raise
         if not target.is_current():  # The worker may have loaded the old driver or the new.
             raise UnservableError("the driver changed during the build", reason="driver-changed")
-        self._counters.add("compiles")
-        self._counters.add("seconds_compiling", answer.seconds)
         return answer

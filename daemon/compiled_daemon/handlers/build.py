@@ -52,6 +52,9 @@ class BuildHandlers:
         self._refused: LRUCache[tuple[int, str], bool] = LRUCache(4096)
 
     async def build(self, caller: Caller, request: m.Build) -> m.Built:
+        if request.trial:
+            await self._builder.try_out(await self._planner.plan(caller, request))
+            return m.Built("", "compiled", b"")
         with self._misses.counting(caller):
             order = await self._planner.plan(caller, request)
             self._check_refusals(caller, order)

@@ -82,7 +82,10 @@ def test_altered_or_swapped_entry_is_a_counted_miss_and_is_replaced(node, redis,
     assert reader.counted("remote_rejected", "miss_reasons.unauthentic") == (4, 4)
     writer.client.clear()
     assert build(writer, kernel(0)).origin == "remote"
-    assert build(node(COMPILED_REMOTE_SECRET="another"), kernel(4)).origin == "compiled"
+    stranger = node(COMPILED_REMOTE_SECRET="another")
+    assert build(stranger, kernel(4)).origin == "compiled"
+    for command in "stats", "doctor":
+        assert "1 of the values read were altered" in stranger.cli(command).stdout
     redis.call("DEL", keys[1]), redis.call("LPUSH", keys[1], "a list")
     assert build(writer, kernel(1)).origin == "compiled"
 
@@ -112,6 +115,16 @@ def test_read_only_expiry_and_what_stays_on_the_node(node, redis):
         reader.client.publish_tuning()
 
 
+def test_doctor_leaves_no_trace_on_the_node_or_in_the_fleet(node, redis):
+    daemon = node()
+    assert "ok      driver" in daemon.cli("doctor").stdout
+    totals = daemon.stats()["totals"]
+    assert [totals[name] for name in ("requests", "misses", "compiles", "stores")] == [0] * 4
+    assert daemon.json("why") == daemon.json("prewarm", "--recorded")["outcomes"] == []
+    daemon.stop()
+    assert not redis.call("KEYS", "*")
+
+
 def test_secret_comes_from_a_file_or_the_tier_stays_off(node, redis, tmp_path):
     write(tmp_path / "remote-secret", SECRET + "\n")
     unset = {"COMPILED_REMOTE_SECRET": None}
@@ -119,6 +132,7 @@ def test_secret_comes_from_a_file_or_the_tier_stays_off(node, redis, tmp_path):
     assert build(off, kernel(1)).origin == "compiled" and not redis.call("KEYS", "*")
     for said in off.log, off.cli("doctor", status=1).stdout, off.cli("db", "pull", status=1).stderr:
         assert "COMPILED_REMOTE_SECRET" in said
+    assert "`compiled stop`" in off.cli("doctor", status=1).stdout
     build(node(), kernel(1))
     by_file = node(f'secret_file = "{tmp_path}/remote-secret"', **unset)
     for each in by_file, node(CREDENTIALS_DIRECTORY=tmp_path, **unset):
