@@ -92,9 +92,9 @@ class ObservedBuilds:
         if findings_of(paths, files, observed.debug) != manifest.findings:
             return None
         self._latest[order.digest] = digest
-        if not (habits := self._habits_of(order)):
-            habits.learn(paths, observed.name)
         recorded = msgspec.structs.replace(observed, answers=dict(zip(paths, files, strict=True)))
+        if not (habits := self._habits_of(order)):
+            habits.learn(recorded.answers, observed.name)
         moves = zip(manifest.bases, bases, strict=True)
         renames = {manifest.name: observed.name} if manifest.name != observed.name else {}
         renames |= {was + b"/": now + b"/" for was, now in moves if was != now}
@@ -139,7 +139,7 @@ class ObservedBuilds:
         observed = order.job.observed
         assert order.answers and observed
         looked = {path: order.answers.known[path] for path in answer.looked}
-        self._habits_of(order).learn(answer.looked, observed.name)
+        self._habits_of(order).learn(looked, observed.name)
         manifest = await asyncio.to_thread(manifest_of, order.job, looked, entry)
         digest = binary_digest(order.target.compiler, manifest.job_digest(order.job_digest))
         # Bases are not in the key, so an earlier entry of this digest may have had others.

@@ -6,9 +6,12 @@ A guess only spares round trips to the caller. A manifest holds what the compile
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from compiled.protocol.records import File
 
 _MOST_KINDS = 4
+_LARGEST_GUESS = 1 << 20  # bytes; to send more in vain costs more than a round trip
 
 
 class Habits:
@@ -21,11 +24,15 @@ class Habits:
     def __bool__(self) -> bool:
         return bool(self._kinds)
 
-    def learn(self, paths: Iterable[bytes], name: bytes) -> None:
+    def learn(self, found: Mapping[bytes, File | None], name: bytes) -> None:
         """The program's `name` and its folder are left out, since they are often random."""
-        kind = frozenset(paths).difference(_by_name(name))
+        small = (p for p, file in found.items() if not file or len(file.content) <= _LARGEST_GUESS)
+        kind = frozenset(small).difference(_by_name(name))
         others = [each for each in self._kinds if each != kind]
         self._kinds = [kind, *others[: _MOST_KINDS - 1]]
+
+    def forget(self) -> None:
+        self._kinds = []
 
     def likely(self, name: bytes) -> list[bytes]:
         """Returns the paths to ask for before a compiler begins."""

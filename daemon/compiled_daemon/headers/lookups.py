@@ -32,6 +32,7 @@ class Lookups:
         self._loop = asyncio.get_running_loop()
         self._ahead = asyncio.create_task(self._read(habits.likely(observed.name)))
         self._ahead.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._asked: set[bytes] = set()  # by the compiler, whose limits no guess may use up
         self._sent: dict[bytes, int] = {}  # the size of each content
 
     def ask(self, question: Question) -> Answer:
@@ -42,7 +43,7 @@ class Lookups:
         known = self._answers.known.copy()
         news = itertools.islice(known.items(), question.have, None)
         file = known[question.path] or File()
-        self._check(question.path, file, len(known))
+        self._check(question.path, file)
         return Answer(tuple(itertools.starmap(_finding, news)), file.error.encode() or file.content)
 
     async def _find(self, path: bytes) -> None:
@@ -57,13 +58,17 @@ class Lookups:
         try:
             async with asyncio.timeout(_PATIENCE):
                 await self._answers.read(paths)
-        except TimeoutError:
+        except (TimeoutError, UnservableError) as error:
+            self._habits.forget()  # A guessed file may be the cause, as one that has grown huge.
+            if isinstance(error, UnservableError):
+                raise
             text = f"the caller did not send its headers within {_PATIENCE} s"
             raise UnservableError(text, reason="caller-left") from None
 
-    def _check(self, path: bytes, file: File, places: int) -> None:
+    def _check(self, path: bytes, file: File) -> None:
         limits = self._limits
-        if places > 16 * limits.header_count:
+        self._asked.add(path)
+        if len(self._asked) > 16 * limits.header_count:
             raise too_many(f"{16 * limits.header_count} places to look for headers", "count")
         if file.content and not file.folder:
             self._sent[path] = len(file.content)

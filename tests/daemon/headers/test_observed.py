@@ -1,5 +1,6 @@
 """Builds whose compiler looks for the headers itself."""
 
+import contextlib
 import os
 import shutil
 import struct
@@ -346,3 +347,35 @@ def test_programs_that_alternate_have_their_headers_asked_for_at_once(daemon, mo
     assert round_trips(many) > 30
     round_trips("// It needs few headers.")
     assert round_trips(f"{many} // again") < 10
+
+
+def including(*names):
+    return "".join(f"#define H{n} <{name}>\n#include H{n}\n" for n, name in enumerate(names))
+
+
+def test_guesses_from_another_program_use_up_no_limit(new_daemon):
+    daemon = new_daemon("[limits]\nheader_count = 16")
+    options = [f"-I{os.getcwd()}/i{n}" for n in range(10)]
+    for n in range(10):
+        os.mkdir(f"i{n}")
+    for program in "ab":
+        names = [write(f"i9/{program}{n}.h", f"// {program}{n}").name for n in range(14)]
+        assert cuda(daemon, options, including(*names)).origin == "compiled"
+
+
+def test_large_header_of_another_program_is_not_asked_for(new_daemon):
+    daemon = new_daemon('[limits]\nframe_size = "3 MiB"')
+    write("a/small.h", ""), write("a/table.h", " " * (2 << 20))
+    cuda(daemon, source=including("table.h"))
+    write("a/table.h", " " * (4 << 20))
+    assert cuda(daemon, source=including("small.h")).origin == "compiled"
+
+
+def test_guess_that_cannot_be_read_is_dropped(new_daemon):
+    daemon = new_daemon('[limits]\nframe_size = "3 MiB"')
+    write("a/small.h", ""), write("a/table.h", "")
+    cuda(daemon, source=including("table.h"))
+    write("a/table.h", " " * (4 << 20))
+    with contextlib.suppress(compiled.UnavailableError):  # Its caller would build by itself.
+        cuda(daemon, source=including("small.h"))
+    assert cuda(daemon, source=including("small.h")).binary
