@@ -39,10 +39,9 @@ def _values(zero: bool) -> dict[str, Any]:
 
 def unauthentic(values: dict[str, Any]) -> str:
     """Tells of values in the shared tier that the running daemon could not authenticate."""
-    count = values.get("remote_rejected")
-    return (
-        f"{count} of the values read were altered, or sealed with another secret" if count else ""
-    )
+    if count := values.get("remote_rejected"):
+        return f"{count} of the reads met a value that was altered, or sealed with another secret"
+    return ""
 
 
 def _print_for_a_person(values: dict[str, Any]) -> None:

@@ -7,12 +7,13 @@ to load than a hit takes. `codec` has the same for those classes.
 
 from __future__ import annotations
 
+import os
 import struct
 from typing import Any, Generic, TypeVar
 
 import msgpack
 
-from compiled.errors import ProtocolError
+from compiled.errors import ProtocolError, RequestError
 
 PROTOCOL_VERSION = 1
 MAX_FRAME = 512 << 20
@@ -35,7 +36,16 @@ def as_fields(value: object) -> Any:
     """Returns the map that a message or a record is on the wire."""
     import msgspec
 
-    return msgspec.to_builtins(value, builtin_types=(bytes, bytearray, memoryview))
+    return msgspec.to_builtins(value, builtin_types=(bytes, bytearray, memoryview), enc_hook=_plain)
+
+
+def _plain(value: Any) -> object:
+    """Returns the plain value that a caller's argument stands for."""
+    if isinstance(value, str | os.PathLike):
+        return str.__str__(os.fsdecode(value))
+    if getattr(value, "shape", None) == ():  # one of NumPy's numbers
+        return value.item()
+    raise RequestError(f"an argument must be a text, a number or a list of those, not {value!r}")
 
 
 def is_cut_short(data: memoryview) -> bool:

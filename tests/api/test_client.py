@@ -5,14 +5,17 @@ import inspect
 import pydoc
 import re
 import signal
+import socket
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import compiled
-from tests.support import kernel, result_of, result_of_binary, write
+from compiled.protocol import codec, messages
+from tests.support import kernel, many_routines, result_of, result_of_binary, write
 
 
 def test_import_loads_no_driver(daemon):
@@ -111,3 +114,59 @@ def test_signatures_are_those_of_the_calls():
     assert list(inspect.signature(compiled.Client().remove).parameters) == ["digest"]
     assert inspect.signature(compiled.AsyncClient.compile).return_annotation == "Artifact"
     assert compiled.Client.compile.__qualname__ == "Client.compile"
+
+
+async def test_argument_that_cannot_be_sent_fails_only_its_own_call(daemon, context):
+    async with compiled.AsyncClient(fallback=False) as client:
+        await client.compile(kernel(1), export=False)
+        # These fill the window, so that the bad request is encoded when another's reply comes.
+        others = asyncio.gather(*(client.compile(kernel(1)) for _ in range(300)))
+        bad = asyncio.create_task(client.get_routine(context, "axpy", parameters={"N": object()}))
+        async with asyncio.timeout(60):
+            with pytest.raises(compiled.RequestError, match="not <object"):
+                await bad
+            assert {each.origin for each in await others} == {"memory"}
+
+
+def test_arguments_may_be_of_numpy_or_of_a_subclass(daemon, context):
+    class Name(str):
+        pass
+
+    client = daemon.client
+    plain = client.compile_routine("axpy", "single", 0, parameters={"GROUP_SIZE": 32})
+    odd = {"parameters": {"GROUP_SIZE": np.int64(32)}, "best": np.False_}
+    assert client.compile_routine(Name("axpy"), "single", np.int64(0), **odd).digest == plain.digest
+    program = client.get_routine(context, Name("axpy"), "single", **odd)
+    assert (program.parameters["GROUP_SIZE"], program.passed_through) == (32, "")
+    assert client.has(routine=Name("axpy"))
+    with pytest.raises(compiled.RequestError, match="not <object"):
+        client.has(routine=object())
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, BrokenPipeError])
+def test_callers_own_error_is_not_taken_for_the_daemons(daemon, tmp_path, kind):
+    def on_progress(_):
+        raise kind("the caller's own")
+
+    with pytest.raises(kind, match="the caller's own"):
+        daemon.client.prewarm(many_routines(tmp_path, 1), on_progress=on_progress)
+    assert daemon.client.stats()["pid"] == daemon.process.pid
+
+
+@pytest.mark.parametrize("kind", [compiled.Client, compiled.AsyncClient])
+def test_last_connection_of_a_dying_daemon_is_no_try(daemon, tmp_path, kind):
+    path = tmp_path / "s"
+
+    def die_as_a_daemon_does(listener):
+        with listener.accept()[0] as served:
+            served.sendall(codec.encode(0, messages.Welcome(1, "", 0, {})))
+        with listener.accept()[0]:
+            path.unlink()
+            path.symlink_to(daemon.socket)  # its successor
+
+    with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
+        listener.settimeout(30)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(die_as_a_daemon_does, listener)
+            result = kind(path, fallback=False).compile(kernel(1), export=False)
+            assert (asyncio.run(result) if inspect.iscoroutine(result) else result).binary

@@ -225,3 +225,10 @@ def test_missing_libraries_are_named_and_opencl_goes_on(new_daemon, tmp_path):
     with pytest.raises(compiled.UnservableError, match="libamdhip64-5"):
         daemon.client.compile(PLAIN, backend="hip", arch="gfx90a")
     assert daemon.client.devices() and daemon.client.compile(kernel(1)).origin == "compiled"
+
+
+def test_architecture_may_be_a_number(daemon):
+    built = [
+        installed(CUDA).build(daemon.client, PLAIN, "-DVALUE=1", arch=a) for a in ("sm_90", 90)
+    ]
+    assert built[0].digest == built[1].digest

@@ -69,6 +69,7 @@ def test_released_store_gives_hits_and_each_client_works_with_each_daemon(
     origins, digests = build_all(old, released)
     assert origins == {"compiled"}
     assert build_all(old, today) == ({"memory"}, digests)
+    assert "too old for this; `compiled stop`" in old.cli("config", status=1, **today).stderr
     old.stop()
     new = new_daemon(folder=old.folder)
     assert build_all(new, today) == ({"disk"}, digests)

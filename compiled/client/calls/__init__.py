@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
 
 from compiled.base import tally
 from compiled.client.artifact import GivenDevice
@@ -28,6 +28,9 @@ def ask(
 
 def expect(reply: m.Reply, kind: type[R]) -> R:
     if isinstance(reply, m.Failure):
+        if reply.reason == "unknown-type":
+            text = "the running daemon is too old for this; `compiled stop` makes way for a new one"
+            raise ProtocolError(text, reason=reply.reason)
         raise reply.error()
     if not isinstance(reply, kind):
         raise ProtocolError(f"expected {kind.__name__}, but the daemon sent {type(reply).__name__}")
@@ -46,7 +49,7 @@ def note_in_tally(reply: m.Reply) -> None:
 
 
 def device_choice(device: GivenDevice) -> DeviceRef | str | None:
-    if device is None or isinstance(device, str | int):
+    if device is None or isinstance(device, str | SupportsIndex):
         return None if device is None else str(device)
     from compiled.compilers.opencl import identity
 

@@ -54,6 +54,10 @@ def _names(given: Sequence[str]) -> tuple[bytes, ...]:
     return tuple(map(as_bytes, [given] if isinstance(given, str) else dict.fromkeys(given)))
 
 
+def _arch(given: object) -> str | None:
+    return None if given is None else str(given)
+
+
 def build_request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
     compiler = compilers.get(spec.backend)
     return m.Build(
@@ -61,7 +65,7 @@ def build_request(spec: Spec, environment: tuple[bytes, ...]) -> m.Build:
         options=compiler.implied_options(split(spec.options)),
         backend=compiler.name,
         device=calls.device_choice(spec.device),
-        arch=spec.arch,
+        arch=_arch(spec.arch),
         headers=header_contents(spec.headers),
         name=os.fsencode(spec.name),
         context=spec.context,
@@ -185,7 +189,7 @@ def compile_routine(
         options=defined(defines) + split(options),
         variant=routines.checked_variant(variant),
         device=calls.device_choice(device),
-        arch=arch,
+        arch=_arch(arch),
         context=context,
         routine=routine,
         precision=routines.optional_precision(precision),

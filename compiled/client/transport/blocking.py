@@ -13,7 +13,7 @@ from typing import Any
 
 from compiled.base.sockets import OwnSocket
 from compiled.client.transport.endpoint import SILENCE_SECONDS, Endpoint
-from compiled.client.transport.session import AnyRequest, Call, OnProgress, Session, failure
+from compiled.client.transport.session import AnyRequest, Call, OnProgress, Session, Tries, failure
 from compiled.errors import CompiledError, UnavailableError
 from compiled.protocol import frames
 
@@ -27,6 +27,15 @@ def _close_inherited() -> None:
 
 
 os.register_at_fork(after_in_child=_close_inherited)
+
+
+# The built-in errors would not do, since a caller's signal handler or callback may raise those.
+class _SilenceError(Exception):
+    pass
+
+
+class _LostError(Exception):
+    pass
 
 
 class _Connection:
@@ -61,10 +70,14 @@ class _Connection:
                 self._events = events
             ready = self._poller.poll(SILENCE_SECONDS * 1000)
             if not ready:
-                raise TimeoutError
+                raise _SilenceError
             if ready[0][1] != select.POLLOUT:
-                if not (count := sock.recv_into(self._inbox[held:])):
-                    raise ConnectionResetError
+                try:
+                    count = sock.recv_into(self._inbox[held:])
+                except ConnectionError:
+                    count = 0
+                if not count:
+                    raise _LostError
                 held += count
                 data = self._inbox[:held]
                 if held == _RECEIVE or not (session.between_frames and frames.is_cut_short(data)):
@@ -88,8 +101,8 @@ class ConnectionPool:
             for index, request in enumerate(requests)
         ]
         error: CompiledError = UnavailableError("the daemon closed the connection")
-        # A daemon can exit, or be killed, at any moment. The next one gets a try.
-        for fresh in (False, True):
+        tries, fresh = Tries(), False
+        while True:
             connection = None
             try:
                 connection = self._take(may_start, fresh)
@@ -100,9 +113,10 @@ class ConnectionPool:
                 if connection:
                     connection.close()
                     calls = connection.session.abandon()
-                if isinstance(trouble, ConnectionError):
-                    continue
-                if isinstance(trouble, TimeoutError):
+                if connection and isinstance(trouble, _LostError):
+                    if fresh := tries.left_after(connection.session):
+                        continue
+                elif isinstance(trouble, _SilenceError):
                     error = self._endpoint.silent()
                 elif isinstance(trouble, CompiledError):
                     error = UnavailableError(trouble.message, reason=trouble.reason)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiled.client.transport.endpoint import SILENCE_SECONDS, Endpoint
-from compiled.client.transport.session import AnyRequest, Call, OnProgress, Session, failure
+from compiled.client.transport.session import AnyRequest, Call, OnProgress, Session, Tries, failure
 from compiled.errors import CompiledError, UnavailableError
 
 _LOST = UnavailableError("the daemon closed the connection")
@@ -21,7 +21,7 @@ class _Connection:
         self.closed = False
         self._socket = sock
         self._endpoint = endpoint
-        self._session = Session()
+        self.session = Session()
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(sock, self._read)
@@ -36,7 +36,7 @@ class _Connection:
             if not future.done():
                 future.set_result(reply)
 
-        request_id = self._session.start(Call(request, on_reply, on_progress))
+        request_id = self.session.start(Call(request, on_reply, on_progress))
         if self._timer is None:
             self._silent_ticks = 0
             self._tick()
@@ -45,12 +45,12 @@ class _Connection:
             return await future
         except asyncio.CancelledError:
             if not self.closed:
-                self._session.cancel(request_id)
+                self.session.cancel(request_id)
                 self._write()
             raise
 
     def _write(self) -> None:
-        outgoing = self._session.outgoing
+        outgoing = self.session.outgoing
         try:
             del outgoing[: self._socket.send(outgoing, socket.MSG_NOSIGNAL) if outgoing else 0]
         except BlockingIOError:
@@ -66,7 +66,7 @@ class _Connection:
         self._silent_ticks = 0
         try:
             data = self._socket.recv(1 << 18)
-            self._session.receive(data)
+            self.session.receive(data)
         except BlockingIOError:
             return
         except OSError:
@@ -76,15 +76,15 @@ class _Connection:
             return
         if not data:
             self.close(_LOST)
-        elif self._session.outgoing:
+        elif self.session.outgoing:
             self._write()
 
     def _tick(self) -> None:
         # Ticks, not the clock: time for which the application blocked its loop is not silence.
         self._timer = None
-        if self._silent_ticks >= _TICKS and self._session.busy:
+        if self._silent_ticks >= _TICKS and self.session.busy:
             self.close(self._endpoint.silent())
-        elif self._session.busy:
+        elif self.session.busy:
             self._silent_ticks += 1
             self._timer = self._loop.call_later(SILENCE_SECONDS / _TICKS, self._tick)
 
@@ -96,7 +96,7 @@ class _Connection:
         if self._pid == os.getpid() and not self._loop.is_closed():
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
-            for call in self._session.abandon():
+            for call in self.session.abandon():
                 call.on_reply(why)
         self._socket.close()
 
@@ -118,13 +118,13 @@ class Multiplexer:
     async def _call(
         self, request: AnyRequest, may_start: bool, on_progress: OnProgress | None
     ) -> Any:
-        # A daemon can exit, or be killed, at any moment. The next one gets a try.
-        for _ in range(2):
+        tries = Tries()
+        while True:
             link = await self._link(may_start)
             if isinstance(link, CompiledError):
                 return failure(request, link)
             reply = _LOST if link.closed else await link.call(request, on_progress)
-            if reply is not _LOST:
+            if reply is not _LOST or not tries.left_after(link.session):
                 break
         return failure(request, reply) if isinstance(reply, CompiledError) else reply
 

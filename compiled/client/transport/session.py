@@ -19,6 +19,21 @@ OnProgress = Callable[[Any], None]  # takes Progress, or Data during an export
 _WINDOW = 256  # open requests in one lane; well under the daemon's limit for a connection
 
 
+class Tries:
+    """A daemon can exit, or be killed, at any moment, and then the next one gets a try.
+
+    One that is being killed may take a last connection. That gets no welcome, and does not count.
+    """
+
+    def __init__(self) -> None:
+        self._connections, self._daemons = 3, 2
+
+    def left_after(self, lost: Session) -> bool:
+        self._connections -= 1
+        self._daemons -= lost.welcomed
+        return bool(self._connections and self._daemons)
+
+
 def in_its_class(message: Fields) -> Any:
     """Returns a message from the daemon as an instance of its class."""
     from compiled.protocol import codec, messages
@@ -59,6 +74,7 @@ class Session:
 
     def __init__(self, version: int = frames.PROTOCOL_VERSION) -> None:
         self.outgoing = bytearray()
+        self.welcomed = False
         frames.append(self.outgoing, 0, {"type": "hello", "version": version})
         self._decoder = frames.FieldsReader()
         self._understood: tuple[str, ...] = ()
@@ -106,6 +122,7 @@ class Session:
             if call := self._open.get(request_id):
                 self._take(request_id, call, message)
             elif message["type"] == "welcome":
+                self.welcomed = True
                 self._understood += tuple(message.get("understands", ()))
             elif request_id == 0 and message["type"] == "failure":
                 raise in_its_class(message).error()
@@ -150,6 +167,8 @@ class Session:
                 call.fail(RequestError(f"{error.object!r} is not valid UTF-8"))
             except OverflowError:
                 call.fail(RequestError("a number does not fit in 64 bits"))
+            except RequestError as error:
+                call.fail(error)
             else:
                 self._open[request_id] = call
                 self._open_in[lane] += 1

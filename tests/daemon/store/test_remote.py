@@ -85,7 +85,7 @@ def test_altered_or_swapped_entry_is_a_counted_miss_and_is_replaced(node, redis,
     stranger = node(COMPILED_REMOTE_SECRET="another")
     assert build(stranger, kernel(4)).origin == "compiled"
     for command in "stats", "doctor":
-        assert "1 of the values read were altered" in stranger.cli(command).stdout
+        assert "1 of the reads met a value that was altered" in stranger.cli(command).stdout
     redis.call("DEL", keys[1]), redis.call("LPUSH", keys[1], "a list")
     assert build(writer, kernel(1)).origin == "compiled"
 
