@@ -49,7 +49,11 @@ class RuntimeCompiler(Backend):
     opaque_options: ClassVar[tuple[bytes, ...]]  # They ask for an output that cannot be searched.
 
     def parse(self, given: bytes | Sequence[bytes]) -> Options:
-        words = iter(split(given))
+        return self._parse(split(given))
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a back end lives as long as its process)
+    def _parse(self, given: tuple[bytes, ...]) -> Options:
+        words = iter(given)
         flags, folders, arch = [], [], ""
         for word in words:
             name, equals, value = word.partition(b"=")

@@ -87,7 +87,7 @@ class ObservedBuilds:
         bases = manifest.bases_in(observed.folders)
         if bases is None or not manifest.ties.allow(observed.name):
             return None
-        paths = [place.path(bases, observed.name) for place in manifest.lookups]
+        paths = manifest.paths(bases, observed.name)
         files = await order.answers.read(paths)
         if findings_of(paths, files, observed.debug) != manifest.findings:
             return None

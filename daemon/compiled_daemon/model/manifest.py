@@ -56,6 +56,13 @@ class Manifest(msgspec.Struct, frozen=True):
         """`question` is the digest of the job without its headers."""
         return digest_of(question, self.folders, self.lookups, self.findings, self.ties)
 
+    def paths(self, bases: Sequence[bytes], name: bytes) -> list[bytes]:
+        """Returns the lookups as a caller spells them. Each hit does this, so it spares calls."""
+        return [
+            bases[base] + rest if base >= 0 else Place(base, rest).path(bases, name)
+            for base, rest in self.lookups
+        ]
+
     def bases_in(self, folders: Sequence[bytes]) -> list[bytes] | None:
         """Returns the bases under which these include folders lie as the manifest's do, if any."""
         found: dict[int, bytes] = {}
