@@ -170,3 +170,15 @@ def test_last_connection_of_a_dying_daemon_is_no_try(daemon, tmp_path, kind):
             pool.submit(die_as_a_daemon_does, listener)
             result = kind(path, fallback=False).compile(kernel(1), export=False)
             assert (asyncio.run(result) if inspect.iscoroutine(result) else result).binary
+
+
+@pytest.mark.parametrize("kind", [ValueError, BrokenPipeError])
+async def test_error_in_a_callback_ends_only_its_own_async_call(daemon, tmp_path, kind):
+    def on_progress(_):
+        raise kind("the caller's own")
+
+    async with compiled.AsyncClient(fallback=False) as client:
+        other = asyncio.create_task(client.compile(kernel(77), export=False))
+        with pytest.raises(kind, match="the caller's own"):
+            await client.prewarm(many_routines(tmp_path, 1), on_progress=on_progress)
+        assert (await other).origin == "compiled"

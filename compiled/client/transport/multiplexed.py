@@ -36,14 +36,21 @@ class _Connection:
             if not future.done():
                 future.set_result(reply)
 
-        request_id = self.session.start(Call(request, on_reply, on_progress))
+        def tell(news: object) -> None:
+            try:
+                if on_progress and not future.done():
+                    on_progress(news)
+            except Exception as error:  # It is this call's, and no trouble of the connection.
+                future.set_exception(error)
+
+        request_id = self.session.start(Call(request, on_reply, tell))
         if self._timer is None:
             self._silent_ticks = 0
             self._tick()
         self._write()
         try:
             return await future
-        except asyncio.CancelledError:
+        except BaseException:
             if not self.closed:
                 self.session.cancel(request_id)
                 self._write()
