@@ -93,6 +93,12 @@ def write(path, text):
     return path
 
 
+def delete_in_use(folder):
+    """Takes the name away at once, since a daemon may write there while `rmtree` runs."""
+    aside = Path(folder).rename(f"{folder}.{os.urandom(4).hex()}.deleted")
+    shutil.rmtree(aside, ignore_errors=True)
+
+
 def other_pocl():
     """A PoCL of another version than the system's. `.ci/run` installs one."""
     library = os.environ.get("COMPILED_TEST_OTHER_POCL", "")

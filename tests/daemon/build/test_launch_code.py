@@ -1,7 +1,6 @@
 """A process with an empty driver cache compiles nothing, at the build or at the launch."""
 
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,15 @@ import pytest
 
 from compiled_daemon.store import entry_file as entries
 from tests.daemons import Wire
-from tests.support import endless, kernel, other_pocl, require_of_kernel, wait_until, write
+from tests.support import (
+    delete_in_use,
+    endless,
+    kernel,
+    other_pocl,
+    require_of_kernel,
+    wait_until,
+    write,
+)
 
 TWO_KERNELS = kernel(7, "kernel void other(global float *x) { *x = 1; }")
 
@@ -184,7 +191,7 @@ def test_nvidia_gets_machine_code_and_checked_cubins(new_daemon, c_program, tmp_
             bytes.fromhex(path.replace("/", ""))[::-1] not in (tmp_path / "jit/index").read_bytes()
         )
         wait_until(lambda: daemon.counted("cubins.passed") == native)  # noqa: B023
-        shutil.rmtree(tmp_path / "jit")
+        delete_in_use(tmp_path / "jit")
         assert daemon.serve(*command).stdout == "7\n"
         assert ("ELF" in daemon.python(code), (tmp_path / "jit" / path).exists()) == (
             native,

@@ -15,6 +15,7 @@ import compiled
 from compiled_daemon.base import budget
 from tests.daemons import Wire
 from tests.support import (
+    delete_in_use,
     kernel,
     linked_environment,
     require_compiler,
@@ -156,7 +157,7 @@ def test_daemon_makes_way_when_its_installation_changes(absent, tmp_path, change
     absent.python(START, python=python, PYTHONPATH=checkout if "checkout" in change else None)
     first = absent.stats()["pid"]
     if change == "deleted":
-        shutil.rmtree(tmp_path / "job")
+        delete_in_use(tmp_path / "job")
     else:
         file = (
             checkout / "compiled/errors.py"

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import os
-import shutil
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import compiled
 from tests.daemon.store.nodes import build, each_of, node_maker
 from tests.daemon.worker.test_workers import frozen_workers
 from tests.servers import SharedFolder
-from tests.support import kernel, many_routines, require_root, wait_until, write
+from tests.support import delete_in_use, kernel, many_routines, require_root, wait_until, write
 
 
 @pytest.fixture
@@ -77,8 +76,8 @@ def test_files_get_the_group_and_rights_of_the_folder_whatever_the_umask(node, f
     os.chown(folder.root, -1, group), folder.root.chmod(0o770)
     daemon = node(start=False).start("sh", "-c", 'umask 077; exec "$@"', "sh")
     build(daemon, kernel(1))
-    wait_until(lambda: folder.keys("entry") and not folder.keys("lease"))
-    shutil.rmtree(folder.root)
+    wait_until(lambda: [*folder.root.rglob("swept")] and not folder.keys("lease"))
+    delete_in_use(folder.root)
     build(daemon, kernel(2))
     daemon.stop()
     made = {

@@ -10,7 +10,7 @@ import compiled
 from tests.daemon.worker.test_blame import mounted
 from tests.daemons import Wire
 from tests.release.test_fixtures import FIXTURES
-from tests.support import kernel, write
+from tests.support import delete_in_use, kernel, write
 
 LAUNCH = "print(result_of(cl.Program(first_context(), sys.argv[1]).build(), name=sys.argv[2]))"
 
@@ -18,11 +18,11 @@ LAUNCH = "print(result_of(cl.Program(first_context(), sys.argv[1]).build(), name
 def test_tuning_change_after_the_cache_was_deleted_is_kept(new_daemon):
     daemon, values = new_daemon(), {"GROUP_SIZE": 2, "WORK": 2}
     daemon.client.export_bundle(daemon.folder / "bundle")
-    shutil.rmtree(daemon.cache)
+    delete_in_use(daemon.cache)
     daemon.client.override_parameters("axpy", values)
     assert daemon.client.get_parameters("axpy").parameters == values
     assert daemon.restart().client.get_parameters("axpy").parameters == values
-    shutil.rmtree(daemon.cache)
+    delete_in_use(daemon.cache)
     assert daemon.client.import_bundle(daemon.folder / "bundle").warnings == ()
 
 

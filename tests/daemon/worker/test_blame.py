@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +14,7 @@ from tests.daemon.worker.test_workers import RECURSION, frozen_workers
 from tests.support import (
     CRASH,
     ROOT,
+    delete_in_use,
     kernel,
     require_of_kernel,
     require_root,
@@ -105,7 +105,7 @@ def test_worker_that_gets_no_cpu_is_not_the_sources_fault(new_daemon, tmp_path):
 def test_cleaned_cache_folder(new_daemon):
     daemon = new_daemon()
     daemon.client.compile(kernel(1), export=False)
-    shutil.rmtree(daemon.cache)
+    delete_in_use(daemon.cache)
     assert daemon.client.compile(kernel(2), export=False).origin == "compiled"
     assert len(daemon.entry_files()) == 1 and daemon.cache.stat().st_mode & 0o777 == 0o700
 
