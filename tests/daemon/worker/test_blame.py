@@ -80,7 +80,7 @@ def test_machine_that_lacks_something(new_daemon, trouble, reason, cause):
 )
 def test_cache_in_which_no_file_can_be_made(new_daemon, trouble, reason):
     daemon = mounted(new_daemon, "true")
-    enter = "nsenter", "--mount", "--target", daemon.process.pid
+    enter = "nsenter", "--mount", "--target", daemon.stats()["pid"]
     daemon.run([*enter, "sh", "-c", trouble.format(daemon.cache)])
     assert daemon.outcome("kernel(1)") == f"1 {reason}"
     assert str(daemon.cache) in daemon.last_cause()

@@ -36,6 +36,7 @@ class Database:
         self._durable = durable
         self._writer: sqlite3.Connection | None = None
         self._own_reader: sqlite3.Connection | None = None
+        self._file: os.stat_result | None = None  # It is None unless both connections are open.
         self._reading = threading.Lock()  # It is held while the reader is used or replaced.
         self._lower: list[sqlite3.Connection] = []
         try:
@@ -48,13 +49,14 @@ class Database:
 
     def _connect(self) -> None:
         self._writer = _open(self.path, self._migrations, self._durable)
+        file = self.path.stat()  # The reader would make a new file if the writer's were gone.
         self._own_reader = sqlite3.connect(self.path, check_same_thread=False)
-        self._file = self.path.stat()
+        self._file = file
 
     def _is_removed(self) -> bool:
         """SQLite would go on writing to a file that has no name, and all would be lost."""
         try:
-            return not os.path.samestat(self._file, self.path.stat())
+            return not (self._file and os.path.samestat(self._file, self.path.stat()))
         except FileNotFoundError:
             return True
 
@@ -62,7 +64,7 @@ class Database:
         with self._reading:
             for connection in filter(None, (self._own_reader, self._writer)):
                 connection.close()
-            self._own_reader = None
+            self._own_reader = self._file = None
         for folder in reversed(self.path.parents):
             if not folder.exists():
                 folder.mkdir(mode=0o700, exist_ok=True)
@@ -83,7 +85,7 @@ class Database:
         """Run `change` as one transaction, which is committed when this returns."""
 
         def transact() -> T:
-            if self._writer is None:
+            if self.problem or self._writer is None:
                 raise DatabaseError(self.problem)
             try:
                 if self._is_removed():
