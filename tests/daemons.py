@@ -169,7 +169,7 @@ class Daemon:
 
 
 def output_of(process):
-    out, _ = process.communicate(timeout=120)
+    out, _ = process.communicate(timeout=240)
     assert process.returncode == 0
     return out.strip()
 

@@ -43,6 +43,11 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def wait_for_background(condition):
+    """Background builds get little CPU time while other tests take the cores."""
+    return wait_until(condition, 300)
+
+
 def kernel(value, head=""):
     return f"{head}\nkernel void k(global int *out) {{ out[0] = {value}; }}\n"
 

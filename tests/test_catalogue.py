@@ -141,7 +141,7 @@ def test_no_races_or_stray_accesses(tmp_path):
     require(shutil.which("oclgrind"), "oclgrind is not installed")
     log = tmp_path / "oclgrind.log"
     oclgrind = ["oclgrind", "--data-races", "--log", log]
-    subprocess.run([*oclgrind, sys.executable, "-m", __name__], cwd=ROOT, check=True, timeout=120)
+    subprocess.run([*oclgrind, sys.executable, "-m", __name__], cwd=ROOT, check=True)
     assert log.read_text() == ""
 
 

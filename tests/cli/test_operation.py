@@ -9,7 +9,15 @@ from pathlib import Path
 import compiled
 from tests.daemons import Wire
 from tests.servers import free_port
-from tests.support import endless, kernel, require_root, result_of, wait_until, write
+from tests.support import (
+    endless,
+    kernel,
+    require_root,
+    result_of,
+    wait_for_background,
+    wait_until,
+    write,
+)
 
 
 def test_reload_takes_a_good_config_and_refuses_a_bad_one(new_daemon):
@@ -18,7 +26,7 @@ def test_reload_takes_a_good_config_and_refuses_a_bad_one(new_daemon):
     write(daemon.folder / "k.cl", kernel(1))
     daemon.config.write_text('workers = 3\n[[routine]]\nname = "late"\nsources = ["k.cl"]')
     daemon.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: "prewarmed: 1 compiled" in daemon.log)
+    wait_for_background(lambda: "prewarmed: 1 compiled" in daemon.log)
     daemon.config.write_text("wokers = 5")
     daemon.process.send_signal(signal.SIGHUP)
     wait_until(lambda: "did you mean 'workers'?; keeping the old config" in daemon.log)

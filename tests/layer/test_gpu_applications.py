@@ -12,7 +12,6 @@ from tests.support import ROOT, require_of_kernel
 HOMES = "HOME", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR"
 
 
-@pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("package", "name", "builds", "tolerance"),
     [

@@ -16,6 +16,7 @@ from tests.support import (
     kernel,
     other_pocl,
     require_of_kernel,
+    wait_for_background,
     wait_until,
     write,
 )
@@ -112,7 +113,9 @@ print(out.get()[0])
 def test_learned_shapes_outlive_their_binary(daemon, c_program, tmp_path):
     command = c_program("builds.c"), write(tmp_path / "k.cl", kernel(7)), "any-shape"
     assert codegen(daemon, *command)
-    wait_until(lambda: daemon.counted("launch_compiles") and not daemon.stats()["building"])
+    wait_for_background(
+        lambda: daemon.counted("launch_compiles") and not daemon.stats()["building"]
+    )
     assert daemon.counted("launches_compiled_by_callers") == 1
     daemon.client.clear()
     daemon.restart().cli("prewarm", "--recorded")
@@ -133,7 +136,7 @@ def test_caller_does_not_wait_for_a_worker_to_start(new_daemon, c_program, tmp_p
     daemon.client.compile(kernel(7), export=False)
     daemon.restart()
     assert codegen(daemon, c_program("builds.c"), write(tmp_path / "k.cl", kernel(7)))
-    wait_until(lambda: daemon.counted("launch_compiles"))
+    wait_for_background(lambda: daemon.counted("launch_compiles"))
 
 
 def test_no_launch_waits_behind_other_builds(new_daemon, c_program, tmp_path):
@@ -190,7 +193,7 @@ def test_nvidia_gets_machine_code_and_checked_cubins(new_daemon, c_program, tmp_
         assert (
             bytes.fromhex(path.replace("/", ""))[::-1] not in (tmp_path / "jit/index").read_bytes()
         )
-        wait_until(lambda: daemon.counted("cubins.passed") == native)  # noqa: B023
+        wait_for_background(lambda: daemon.counted("cubins.passed") == native)  # noqa: B023
         delete_in_use(tmp_path / "jit")
         assert daemon.serve(*command).stdout == "7\n"
         assert ("ELF" in daemon.python(code), (tmp_path / "jit" / path).exists()) == (

@@ -6,7 +6,7 @@ import pytest
 import compiled
 from compiled import config as configs
 from compiled.catalogue import PROBLEMS
-from tests.support import ROOT, kernel, result_of, wait_until, write
+from tests.support import ROOT, kernel, result_of, wait_for_background, write
 
 CONFIG = """
 [[routine]]
@@ -65,9 +65,9 @@ def test_prewarmed_routine_is_a_hit_by_name_and_by_content(daemon, config, conte
 
 def test_prewarm_at_start_and_nothing_to_compile_after_a_restart(new_daemon, config):
     daemon = new_daemon(COMPILED_CONFIG=config)
-    wait_until(lambda: "prewarmed: 4 compiled, 2 failed, 3 skipped" in daemon.log)
+    wait_for_background(lambda: "prewarmed: 4 compiled, 2 failed, 3 skipped" in daemon.log)
     daemon.restart()
-    wait_until(lambda: "prewarmed: 4 cached" in daemon.log)
+    wait_for_background(lambda: "prewarmed: 4 cached" in daemon.log)
     assert daemon.counted("compiles") == 0
 
 

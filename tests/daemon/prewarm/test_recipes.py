@@ -6,7 +6,13 @@ import random
 import sqlite3
 
 import compiled
-from tests.support import kernel, other_pocl, result_of_binary, wait_until, write
+from tests.support import (
+    kernel,
+    other_pocl,
+    result_of_binary,
+    wait_for_background,
+    write,
+)
 
 
 def test_recorded_builds_come_back_most_used_first(new_daemon, context, tmp_path, monkeypatch):
@@ -59,7 +65,7 @@ def test_going_to_another_pocl_rebuilds_by_itself(new_daemon, tmp_path):
     daemon = new_daemon(OCL_ICD_VENDORS=icd.parent)
     _, _, old = daemon.python(code).split()
     write(icd, other_pocl())
-    wait_until(lambda: "prewarmed: 1 compiled" in daemon.log)
+    wait_for_background(lambda: "prewarmed: 1 compiled" in daemon.log)
     value, origin, new = daemon.python(code).split()
     assert (value, origin, new != old) == ("4", "memory", True)
     daemon.restart().json("devices")

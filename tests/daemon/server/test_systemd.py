@@ -225,9 +225,9 @@ def machine(odd_python, tmp_path):
         machine = None
         try:
             children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
-            pid = int(wait_until(children.read_text, 10))
+            pid = int(wait_until(children.read_text))
             journal = Path(f"/proc/{pid}/root/run/systemd/units/invocation:journal.service")
-            wait_until(lambda: process.poll() is not None or journal.is_symlink(), 20)
+            wait_until(lambda: process.poll() is not None or journal.is_symlink())
             assert process.poll() is None, "the manager did not start"
             machine = Machine(pid)
             machine.systemctl("start", "journal.service")
@@ -250,8 +250,8 @@ def machine(odd_python, tmp_path):
 def kill_and_expect_a_restart(machine):
     killed = machine.show("MainPID")
     machine.systemctl("kill", "--kill-who=main", "--signal=KILL", "compiled.service")
-    wait_until(lambda: machine.show("MainPID") not in (killed, "0"), 20)
-    wait_until(lambda: machine.show("ActiveState") == "active", 20)
+    wait_until(lambda: machine.show("MainPID") not in (killed, "0"))
+    wait_until(lambda: machine.show("ActiveState") == "active")
 
 
 def test_the_shipped_user_units_under_a_user_manager(machine):
@@ -281,14 +281,14 @@ def test_the_shipped_user_units_under_a_user_manager(machine):
         user.write(f"{home}/.config/compiled/config.toml", config)
         user.systemctl("reload", "compiled.service")
         filters = "--identifier=compiled", f"--priority={priority}..{priority}"
-        wait_until(lambda: said in user.journal(*filters), 20)  # noqa: B023
+        wait_until(lambda: said in user.journal(*filters))  # noqa: B023
     assert user.show("MainPID") == first
 
     kill_and_expect_a_restart(user)
     assert user.build(kernel("3 + 4")) == "compiled"
 
     user.run("compiled", "stop")
-    wait_until(lambda: user.show("ActiveState") == "inactive", 20)
+    wait_until(lambda: user.show("ActiveState") == "inactive")
     assert user.build(kernel(7)) == "disk"
     assert "Traceback" not in user.journal()
 
@@ -340,7 +340,7 @@ def test_the_system_units_under_a_system_manager(machine, odd_python):
     kill_and_expect_a_restart(machine)
     with ThreadPoolExecutor() as pool:
         building = pool.submit(member.build, slow(7, doublings=23))
-        wait_until(lambda: json.loads(machine.out("compiled", "stats", "--json"))["building"], 20)
+        wait_until(lambda: json.loads(machine.out("compiled", "stats", "--json"))["building"])
         machine.systemctl("stop", "compiled.socket", "compiled.service")
         assert building.result() == "compiled"
     assert machine.show("Result") == "success"
