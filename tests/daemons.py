@@ -15,6 +15,7 @@ from pathlib import Path
 import msgpack
 
 import compiled
+from compiled import layer
 from compiled.base import sockets
 from tests.support import ROOT, wait_until
 
@@ -119,7 +120,17 @@ class Daemon:
         return result
 
     def cli(self, *arguments, **options):
+        if {"run", "env", "doctor"} & set(arguments[:1]):
+            self._lend_layer()
         return self.run([sys.executable, "-m", "compiled", *arguments], **options)
+
+    def _lend_layer(self):
+        """A checkout ships no layer, so these commands would compile one for each cache folder."""
+        with contextlib.suppress(OSError):
+            built = Path(layer.library())
+            if built.parent.name.startswith("layer-"):
+                (self.cache / built.parent.name).mkdir(exist_ok=True)
+                os.link(built, self.cache / built.parent.name / built.name)
 
     def serve(self, *command, **options):
         """Run an application under the layer, with an empty driver cache."""

@@ -10,7 +10,7 @@ def node_maker(new_daemon, store):
         table = "" if "endpoint" in more else store.table
         config = f'workers = 1\n[remote]\nurl = "{url or store.url}"\n{table}\n{more}'
         given = {"COMPILED_REMOTE_SECRET": SECRET, **store.variables} | variables
-        return new_daemon(config, start=start, **given)
+        return new_daemon(config, start=start, knows_devices=True, **given)
 
     return make
 
