@@ -44,34 +44,13 @@ def pytest_unconfigure():
     shutil.rmtree(_home, ignore_errors=True)
 
 
-@pytest.fixture(scope="session")
-def _device_list(tmp_path_factory):
-    """Returns the folder in which a daemon has listed the OpenCL devices, once."""
-
-    @functools.cache
-    def list_():
-        with contextlib.closing(Daemon(tmp_path_factory.mktemp("devices"))) as daemon:
-            daemon.start().client.compile("", export=False)
-        (folder,) = daemon.cache.glob("hosts/*/devices")
-        return folder
-
-    return list_
-
-
 @pytest.fixture
-def new_daemon(tmp_path_factory, _device_list):
-    """Makes daemons that belong to one test.
-
-    One that `knows_devices` starts as if it had run before, and need not hash the driver's files.
-    """
+def new_daemon(tmp_path_factory):
+    """Makes daemons that belong to one test."""
     made = []
 
-    def make(config="", *, start=True, folder=None, knows_devices=False, **environment):
+    def make(config="", *, start=True, folder=None, **environment):
         made.append(Daemon(folder or tmp_path_factory.mktemp("d"), config, **environment))
-        if knows_devices:
-            listed = _device_list()
-            made[-1].cache.mkdir(mode=0o700)
-            shutil.copytree(listed, made[-1].cache.joinpath(*listed.parts[-3:]))
         return made[-1].start() if start else made[-1]
 
     yield make

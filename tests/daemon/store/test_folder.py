@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import compiled
-from tests.daemon.store.nodes import build, each_of, node_maker
+from tests.daemon.store.nodes import build, each_of
 from tests.daemon.worker.test_workers import frozen_workers
 from tests.servers import SharedFolder
 from tests.support import delete_in_use, kernel, many_routines, require_root, wait_until, write
@@ -22,8 +22,8 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def node(new_daemon, folder):
-    return node_maker(new_daemon, folder)
+def node(node_maker, folder):
+    return node_maker(folder)
 
 
 def test_live_holder_is_awaited_quietly_despite_clocks_stale_handles_and_late_names(node, folder):

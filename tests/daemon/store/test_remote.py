@@ -7,7 +7,7 @@ import pytest
 
 import compiled
 from compiled import config as configs
-from tests.daemon.store.nodes import SECRET, build, node_maker
+from tests.daemon.store.nodes import SECRET, build
 from tests.daemons import Wire
 from tests.servers import Redis, certificate
 from tests.support import kernel, many_routines, result_of_binary, slow, wait_until, write
@@ -19,8 +19,8 @@ def redis(keep, tmp_path):
 
 
 @pytest.fixture
-def node(new_daemon, redis):
-    return node_maker(new_daemon, redis)
+def node(node_maker, redis):
+    return node_maker(redis)
 
 
 def test_lease_is_renewed_and_another_node_takes_over_from_a_dead_one(node, redis):

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import compiled
-from tests.daemon.store.nodes import build, node_maker
+from tests.daemon.store.nodes import build
 from tests.servers import S3
 from tests.support import kernel, wait_until
 
@@ -20,8 +20,8 @@ def s3(keep, tmp_path):
 
 
 @pytest.fixture
-def node(new_daemon, s3):
-    return node_maker(new_daemon, s3)
+def node(node_maker, s3):
+    return node_maker(s3)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import compiled
-from tests.daemon.store.nodes import build, each_of, node_maker
+from tests.daemon.store.nodes import build, each_of
 from tests.servers import STORES
 from tests.support import kernel, many_routines, result_of_binary, slow, wait_until, write
 
@@ -17,8 +17,8 @@ def store(request, keep, tmp_path):
 
 
 @pytest.fixture
-def node(new_daemon, store):
-    return node_maker(new_daemon, store)
+def node(node_maker, store):
+    return node_maker(store)
 
 
 def test_eight_nodes_compile_once_and_split_a_prewarm(node, store, context, tmp_path):
