@@ -77,7 +77,7 @@ def cupy(lab):
 
 
 def pytorch(lab):
-    yield from Application(lab, "torch", "torch_special").rows("PyTorch", herd=False, warm_runs=2)
+    yield from Application(lab, "torch", "torch_special").rows("PyTorch", warm_runs=3)
 
 
 def triton(lab):
