@@ -31,12 +31,16 @@ def between(old: Recipe, old_job: Job, new: Recipe, new_job: Job) -> Iterator[st
         yield "the name expressions differ"
     if old_job.source != new_job.source:
         yield f"the source differs from line {_first_change(old_job.source, new_job.source)}"
-    changes = [*_header_changes(_headers(old_job, was.renames), _headers(new_job, now.renames))]
-    yield from changes
-    if not changes and _places(old_job) != _places(new_job):
-        yield "the headers lie in other folders, and their paths can reach the output"
-    elif not changes and _name(old_job) != _name(new_job) and old_job.source == new_job.source:
-        yield f"the program's name reaches the output, and differs: {os.fsdecode(_name(new_job))}"
+    yield from _header_changes(_headers(old_job, was.renames), _headers(new_job, now.renames))
+
+
+def in_place(old_job: Job, new_job: Job) -> list[str]:
+    """Folders and names count only for some programs, so blame them only if all else is equal."""
+    if _places(old_job) != _places(new_job):
+        return ["the headers lie in other folders, and their paths can reach the output"]
+    if _name(old_job) != (name := _name(new_job)):
+        return [f"the program's name reaches the output, and differs: {os.fsdecode(name)}"]
+    return []
 
 
 def _name(job: Job) -> bytes:

@@ -11,7 +11,7 @@ from compiled.base.text import encodable
 from compiled.errors import CompileError, DatabaseError, UnservableError
 from compiled.protocol.records import Miss
 from compiled_daemon.base.counters import Counters
-from compiled_daemon.build.differences import between
+from compiled_daemon.build.differences import between, in_place
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.model.recipe import Recipe
 from compiled_daemon.store.database.recipes import Recipes
@@ -68,12 +68,14 @@ class MissLog:
             relatives = await self._recipes.relatives(recipe, _CANDIDATES)
             job = await self._recipes.job(recipe.content)
             compared = [
-                (list(between(old, old_job, recipe, job)), old.digest)
+                (list(between(old, old_job, recipe, job)), in_place(old_job, job), old.digest)
                 for old in relatives
                 if job and (old_job := await self._recipes.job(old.content))
             ]
-            first = ["nothing like it was built before"], ""
-            differences, nearest = min(compared, key=lambda each: len(each[0]), default=first)
+            differences = ["nothing like it was built before"]
+            if compared:
+                content, place, nearest = min(compared, key=lambda each: len(each[0]))
+                differences = content or place
         if (more := len(differences) - _MOST_DIFFERENCES) > 1:
             differences[_MOST_DIFFERENCES:] = [f"there are {more} more differences"]
         return Miss(
