@@ -43,8 +43,13 @@ def cupy():
 
 
 def cub():
-    body = "(int *p) { int own[4]; cub::BlockLoad<int, 32, 4>().Load(p, own); *p = own[3]; }"
-    return _cupys(f"#include <cub/block/block_load.cuh>\n{ENTRY}{body}")
+    heads = "".join(f"#include <cub/block/block_{n}.cuh>\n" for n in ("load", "reduce"))
+    body = """(int *p) {
+        int own[4];
+        cub::BlockLoad<int, 32, 4>().Load(p, own);
+        *p = cub::BlockReduce<int, 32>().Sum(own);
+    }"""
+    return _cupys(heads + ENTRY + body)
 
 
 def thrust():

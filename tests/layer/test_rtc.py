@@ -165,6 +165,36 @@ def test_name_counts_only_if_it_reaches_the_output(
         assert "name reaches the output" in daemon.last_cause()
 
 
+@pytest.mark.parametrize(
+    ("header", "value", "outcome"),
+    [
+        ("#define SIZE sizeof(__FILE__)\nconst int own = SIZE;", "own", "hits"),
+        ("#define SIZE sizeof(__FILE__)", "SIZE", "compiles"),
+        ("#define SIZE (int)sizeof(__FILE__)", 'printf("%d", SIZE)', "compiles"),
+        ("%:define SIZE sizeof(__FILE__)", "SIZE", "compiles"),
+        ("const int own = sizeof(__BASE_FILE__);", "own", "compiles"),
+        (
+            "__device__ char at(int n, const char *s = __builtin_FILE()) { return s[n]; }",
+            "at(5)",
+            "compiles",
+        ),
+    ],
+)
+def test_header_that_computes_with_a_path_ties_the_name_only_if_it_can_see_it(
+    daemon, header, value, outcome
+):
+    write("inc/disk.h", header)
+    source = f"#include <disk.h>\n__global__ void k(int *p) {{ *p = {value}; }}"
+    assert same_both_ways(daemon, source, "/tmp/a/k.cu", "-Iinc") == "compiles"
+    assert same_both_ways(daemon, source, "/tmp/bb/k.cu", "-Iinc") == outcome
+
+
+def test_why_blames_the_name_only_if_all_else_is_equal(daemon):
+    same_both_ways(daemon, PLAIN, "/tmp/a/k.cu", "-DWHY")
+    same_both_ways(daemon, PLAIN, "/tmp/b/k.cu", "-DWHY", "--use_fast_math")
+    assert daemon.client.why()[0].differences == ("the option --use_fast_math is new",)
+
+
 @pytest.mark.parametrize("include", ["disk.h", "../disk.h"])
 def test_header_beside_the_program_is_seen(daemon, tmp_path, include):
     source = f'#include "{include}"\n__global__ void k(int *p) {{ *p = ON_DISK; }}'

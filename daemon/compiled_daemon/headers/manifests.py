@@ -10,14 +10,8 @@ from compiled import compilers
 from compiled.compilers import verbatim
 from compiled.compilers.job import Job
 from compiled.protocol.records import File
-from compiled_daemon.headers.path_uses import (
-    Use,
-    can_be_searched,
-    climbs_out,
-    holds_text,
-    may_spell,
-    own_path_use,
-)
+from compiled_daemon.headers.file_macro import path_use
+from compiled_daemon.headers.path_uses import can_be_searched, climbs_out, holds_text, may_spell
 from compiled_daemon.headers.program_names import name_ties, places_by_name
 from compiled_daemon.model.entry import Entry
 from compiled_daemon.model.manifest import (
@@ -36,14 +30,17 @@ def manifest_of(job: Job, looked: Mapping[bytes, File | None], entry: Entry) -> 
     assert job.observed
     folders, name = job.observed.folders, job.observed.name
     headers = {path: file.content for path, file in looked.items() if file and not file.folder}
-    texts = [*_own_texts(job), *headers.values()]
+    own = _own_texts(job)
+    texts = [*own, *headers.values()]
     searchable = can_be_searched(entry.binary) and verbatim.can_search(entry.meta.outputs)
-    use = own_path_use(texts, compilers.get(job.backend))
-    all_tied = job.observed.debug or use is Use.COMPUTED or (use is Use.SHOWN and not searchable)
+    if name in headers:  # The source can include the file of its own name.
+        own.append(headers[name])
+    use = path_use(own, list(headers.values()), compilers.get(job.backend))
+    all_tied = job.observed.debug or use.computed or (use.shown and not searchable)
 
     ties, beside = NameTies(), {}
     if job.verbatim:
-        is_free = searchable and not all_tied
+        is_free = searchable and not job.observed.debug and not use.name_computed
         ties = name_ties(job, texts, looked, entry) if is_free else NameTies(*os.path.split(name))
         beside = places_by_name(job, texts, ties, looked)
     others = {path: file for path, file in looked.items() if path not in beside}

@@ -25,7 +25,7 @@ _MADE_OF_THE_NAME = (b"_INTERNAL_", b"_GLOBAL__N__", b"__nv_static_")
 def name_ties(
     job: Job, texts: Sequence[bytes], looked: Mapping[bytes, File | None], entry: Entry
 ) -> NameTies:
-    """This is for outputs that can be searched, from texts that only show `__FILE__`."""
+    """This is for outputs that can be searched, from texts that do not compute with the name."""
     assert job.observed
     name = job.observed.name
     folder, file = os.path.split(name)

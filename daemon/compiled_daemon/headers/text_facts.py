@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from compiled.compilers.scan import code_of
+
 T = TypeVar("T")
 _MOST_BYTES = 32 << 20
 
@@ -24,6 +26,7 @@ class _Facts(dict[bytes, dict[object, Any]]):
 
 
 _facts = _Facts()
+code_in = functools.lru_cache(maxsize=64)(code_of)
 
 
 def remembered(find: Callable[[bytes, bytes], T]) -> Callable[[bytes, bytes], T]:

@@ -96,6 +96,18 @@ def test_hip_source_on_a_system_header(daemon):
             "constexpr int V = own::message(__FILE__);",
             False,
         ),
+        (
+            '#define HERE "in " __FILE__\n'
+            "template <int> __device__ void never() { printf(HERE); }\n#define V 1",
+            True,
+        ),
+        ('#define SIZE (int)sizeof(__FILE__)\n#define V printf("%d", SIZE)', False),
+        ('#define SIZE (int)sizeof(__FILE__)\n#define N SIZE\n#define V printf("%d", N)', False),
+        (
+            "struct S { template <int n> __device__ S(int, const char (&)[n], int) : size(n) {}"
+            ' int size; };\n#define V printf("%d", S{1, __FILE__, 1}.size)',
+            False,
+        ),
         ("#define printf(x) sizeof(x)\nconst int V = printf(__FILE__);", False),
         ("#define SIZE(x) sizeof(x)\n#define F __FILE__\nconst int V = SIZE(F);", False),
         (
@@ -114,6 +126,28 @@ def test_path_is_in_the_key_only_if_it_can_reach_the_output(daemon, tmp_path, te
     assert made.origin == ("memory" if moves else "compiled")
     if not moves:
         assert "lie in other folders" in daemon.last_cause()
+
+
+@pytest.mark.parametrize(
+    ("value", "moves"),
+    [("here.line()", True), ("here.file_name()[LAST]", False), ("SHOW", False)],
+)
+def test_source_location_ties_the_path_only_if_its_file_is_read(daemon, tmp_path, value, moves):
+    text = f"""
+        #include <cuda/std/source_location>
+        #define SHOW printf("%c", here.file_name()[LAST])
+        __device__ int f() {{
+            constexpr auto here = cuda::std::source_location::current();
+            return {value};
+        }}
+        #define V f()"""
+    for folder in "one", "two":
+        write(f"{folder}/v.h", text)
+        options = [f"-I{tmp_path}/{folder}", f"-DLAST={len(str(tmp_path)) + 3}"]
+        options += trees.cub().options()
+        made = cuda(daemon, options)
+        assert (made.binary, made.log) == trees.direct(CUDA, options)
+    assert made.origin == ("memory" if moves else "compiled")
 
 
 def test_type_that_clang_calls_by_its_file_ties_the_path(daemon, tmp_path):

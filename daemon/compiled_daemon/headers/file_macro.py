@@ -1,0 +1,146 @@
+"""Follows `__FILE__` and its kin through a build's texts, to tell what a path can do to the output.
+
+Nothing here evaluates conditions, so it errs on the side of finding a use.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from compiled.compilers.interface import Backend
+from compiled_daemon.headers.text_facts import code_in, remembered
+
+_OF_THIS_FILE = (b"__FILE__", b"__FILE_NAME__")
+# In a header, these can give the path of another file, such as that of a function's caller.
+_OF_ANY_FILE = (
+    b"__BASE_FILE__",
+    b"__builtin_FILE",
+    b"__builtin_FILE_NAME",
+    b"__builtin_source_location",
+)
+_DIRECTIVE = re.compile(rb"[ \t\f\v\0]*#[ \t\f\v\0]*(\w+)[ \t\f\v\0]*(\w*)")
+_NOT_CODE = (b"if", b"ifdef", b"ifndef", b"elif", b"undef", b"error", b"warning")
+# With trigraphs, digraphs or raw strings, a macro's definition may not be recognised as one.
+_MAY_HIDE_A_MACRO = re.compile(rb'\?\?[=/]|%:|R"[^\s()\\]{0,16}\(')
+_LITERAL = re.compile(rb""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""")
+_DEPTHS = dict.fromkeys(b")]}", 1) | dict.fromkeys(b"([{", -1)
+# These only show a string, so it is either in the output whole or has no effect.
+_SHOWING = re.compile(
+    rb"((?<![\w.>])(?<!\w::)(?:__assert_?fail|__assert_rtn|__assert2|_wassert|v?f?printf)"
+    rb"|(?i:pragma)[\s(]+message)\s*$"
+)
+# Most of CUB includes libcu++'s source_location, which keeps a path that only file_name() reads.
+# The library itself calls that only for the text of an exception on the host.
+_BEFORE_A_LOCATIONS_PATH = re.compile(rb"source_location current\(\s*const char\* __file\s*=\s*$")
+_BEFORE_LIBCUDACXXS_FILE_NAME = re.compile(
+    rb"(?:_CCCL_API|_HIDE_FROM_ABI) constexpr const char\* $|::snprintf\([^;]*,\s*__loc\.$"
+)
+
+
+class PathUse(NamedTuple):
+    shown: bool  # A search of the output tells whether a path reached it.
+    computed: bool  # The output can depend on a path that it does not hold, as with its length.
+    name_computed: bool  # That path can be the program's own name, and not only a header's.
+
+
+class _Mention(NamedTuple):
+    """One place where a text has a word."""
+
+    shown_by: bytes = b""  # the function that has the word as a whole argument
+    macro: bytes = b""  # the macro whose definition it is part of
+    is_whole_macro: bool = False  # That definition has nothing else but literals.
+
+
+class _Trace(NamedTuple):
+    shown_by: set[bytes]  # functions
+    computing: set[bytes]  # texts
+
+
+def path_use(own: Sequence[bytes], headers: Sequence[bytes], backend: Backend) -> PathUse:
+    """In the texts `own`, `__FILE__` may be the program's name."""
+    texts = [*own, *headers]
+    in_types = (b"__PRETTY_FUNCTION__",) if backend.types_hold_paths else ()
+    near, far = _trace(_OF_THIS_FILE, texts), _trace((*_OF_ANY_FILE, *in_types), texts)
+    functions = near.shown_by | far.shown_by
+    if any(_mentions(text, word) for word in backend.path_macros for text in texts):
+        functions.add(b"__assertfail")
+    name_computed = bool(
+        far.computing
+        or any(text in own or _MAY_HIDE_A_MACRO.search(code_in(text)) for text in near.computing)
+        or any(_defines(text, each) for each in functions for text in texts)
+    )
+    return PathUse(bool(functions), name_computed or bool(near.computing), name_computed)
+
+
+def _trace(words: Sequence[bytes], texts: Sequence[bytes]) -> _Trace:
+    """A macro that holds such a word counts as one too, wherever it is used.
+
+    It stands either for the path itself, or for something that may be computed from it. To show
+    the latter does not put the path into the output.
+    """
+    trace = _Trace(set(), set())
+    pending = [(word, True) for word in words]
+    seen = set(pending)
+    while pending:
+        word, is_the_path = pending.pop()
+        for text in texts:
+            for mention in _mentions(text, word):
+                holder = mention.macro, is_the_path and mention.is_whole_macro
+                if is_the_path and mention.shown_by:
+                    trace.shown_by.add(mention.shown_by)
+                elif not mention.macro:
+                    trace.computing.add(text)
+                elif holder not in seen:
+                    seen.add(holder)
+                    pending.append(holder)
+    return trace
+
+
+@remembered
+def _mentions(text: bytes, word: bytes) -> frozenset[_Mention]:
+    code = code_in(text) if word in text else b""
+    places = re.finditer(rb"%s\b(?<!\w%s)(?:\(\))?" % (word, word), code)
+    return frozenset(each for place in places for each in _mentions_at(code, word, *place.span()))
+
+
+def _mentions_at(code: bytes, word: bytes, start: int, end: int) -> Iterator[_Mention]:
+    line = _DIRECTIVE.match(code, code.rfind(b"\n", 0, start) + 1)
+    if line and (line[1] in _NOT_CODE or (line[1], line.start(2)) == (b"define", start)):
+        return
+    if word == b"file_name" and _follows(_BEFORE_LIBCUDACXXS_FILE_NAME, code, start):
+        return
+    if line and line[1] == b"define":
+        before = code[line.end() : start].removeprefix(b"()")
+        after = code[end:].partition(b"\n")[0]
+        is_whole = not _LITERAL.sub(b"", before + b" " + after).strip()
+        yield _Mention(_showing(code, start, end), line[2], is_whole)
+    elif _follows(_BEFORE_A_LOCATIONS_PATH, code, start):
+        yield _Mention(shown_by=b"source_location")
+        yield _Mention(macro=b"file_name")
+    else:
+        yield _Mention(_showing(code, start, end))
+
+
+def _follows(pattern: re.Pattern[bytes], code: bytes, place: int) -> bool:
+    return bool(pattern.search(code, max(0, place - 200), place))
+
+
+@remembered
+def _defines(text: bytes, macro: bytes) -> bool:
+    return bool(re.search(rb"define[ \t]+%s\b" % re.escape(macro), text))
+
+
+def _showing(code: bytes, start: int, end: int) -> bytes:
+    """Returns the function that shows this, if it is a whole argument, literals beside it aside."""
+    before = _LITERAL.sub(b" ", code[code.rfind(b"\n", 0, max(0, start - 400)) + 1 : start])
+    after = _LITERAL.sub(b" ", code[end : end + 400]).lstrip()
+    depth = 0
+    for place in reversed(range(len(before))):
+        depth += _DEPTHS.get(before[place], 0)
+        if depth < 0:
+            callee = _SHOWING.search(before, max(0, place - 40), place)
+            is_whole = before.rstrip().endswith((b"(", b",")) and after.startswith((b",", b")"))
+            return callee[1] if callee and (is_whole or callee[1].endswith(b"message")) else b""
+    return b""
