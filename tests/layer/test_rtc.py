@@ -193,6 +193,9 @@ def test_why_blames_the_name_only_if_all_else_is_equal(daemon):
     same_both_ways(daemon, PLAIN, "/tmp/a/k.cu", "-DWHY")
     same_both_ways(daemon, PLAIN, "/tmp/b/k.cu", "-DWHY", "--use_fast_math")
     assert daemon.client.why()[0].differences == ("the option --use_fast_math is new",)
+    for name, folder in ("c", "-Iinc"), ("d", "-Iother"), ("e", "-Iinc"):
+        same_both_ways(daemon, PLAIN, f"/tmp/{name}/k.cu", "-DWHY", "-lineinfo", folder)
+    assert "name reaches the output" in daemon.last_cause()
 
 
 @pytest.mark.parametrize("include", ["disk.h", "../disk.h"])

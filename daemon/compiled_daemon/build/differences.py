@@ -34,13 +34,12 @@ def between(old: Recipe, old_job: Job, new: Recipe, new_job: Job) -> Iterator[st
     yield from _header_changes(_headers(old_job, was.renames), _headers(new_job, now.renames))
 
 
-def in_place(old_job: Job, new_job: Job) -> list[str]:
+def in_place(old_job: Job, new_job: Job) -> Iterator[str]:
     """Folders and names count only for some programs, so blame them only if all else is equal."""
     if _places(old_job) != _places(new_job):
-        return ["the headers lie in other folders, and their paths can reach the output"]
+        yield "the headers lie in other folders, and their paths can reach the output"
     if _name(old_job) != (name := _name(new_job)):
-        return [f"the program's name reaches the output, and differs: {os.fsdecode(name)}"]
-    return []
+        yield f"the program's name reaches the output, and differs: {os.fsdecode(name)}"
 
 
 def _name(job: Job) -> bytes:

@@ -68,14 +68,14 @@ class MissLog:
             relatives = await self._recipes.relatives(recipe, _CANDIDATES)
             job = await self._recipes.job(recipe.content)
             compared = [
-                (list(between(old, old_job, recipe, job)), in_place(old_job, job), old.digest)
+                ([*between(old, old_job, recipe, job)], [*in_place(old_job, job)], old.digest)
                 for old in relatives
                 if job and (old_job := await self._recipes.job(old.content))
             ]
             differences = ["nothing like it was built before"]
             if compared:
-                content, place, nearest = min(compared, key=lambda each: len(each[0]))
-                differences = content or place
+                content, place, nearest = min(compared, key=lambda c: (len(c[0]), len(c[1])))
+                differences = content or place[:1]
         if (more := len(differences) - _MOST_DIFFERENCES) > 1:
             differences[_MOST_DIFFERENCES:] = [f"there are {more} more differences"]
         return Miss(
