@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from compiled.compilers.interface import Backend
+from compiled import compilers
+from compiled.compilers.job import Job
 from compiled_daemon.headers.text_facts import code_in, remembered
 
 _OF_THIS_FILE = (b"__FILE__", b"__FILE_NAME__")
@@ -28,14 +29,19 @@ _LITERAL = re.compile(rb""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""")
 _DEPTHS = dict.fromkeys(b")]}", 1) | dict.fromkeys(b"([{", -1)
 # These only show a string, so it is either in the output whole or has no effect.
 _SHOWING = re.compile(
-    rb"((?<![\w.>])(?<!\w::)(?:__assert_?fail|__assert_rtn|__assert2|_wassert|v?f?printf)"
+    rb"((?<![\w.>])(?<![\w>]::)(?:__assert_?fail|__assert_rtn|__assert2|_wassert|v?f?printf)"
     rb"|(?i:pragma)[\s(]+message)\s*$"
 )
+_PARAMETERS_AND_BODY = rb'\s*\((?:[^;{}()"]|\([^;{}()]*\))*+\)(?:[\s\w:>-]|\([^;{}]*\))*+\{'
 # Most of CUB includes libcu++'s source_location, which keeps a path that only file_name() reads.
 # The library itself calls that only for the text of an exception on the host.
-_BEFORE_A_LOCATIONS_PATH = re.compile(rb"source_location current\(\s*const char\* __file\s*=\s*$")
+_BEFORE_A_LOCATIONS_PATH = re.compile(
+    rb"(?:_CCCL_API|_LIBCUDACXX_HIDE_FROM_ABI) static constexpr source_location current\("
+    rb"\s*const char\* __file\s*=\s*$"
+)
 _BEFORE_LIBCUDACXXS_FILE_NAME = re.compile(
-    rb"(?:_CCCL_API|_HIDE_FROM_ABI) constexpr const char\* $|::snprintf\([^;]*,\s*__loc\.$"
+    rb"(?:_CCCL_API|_LIBCUDACXX_HIDE_FROM_ABI) constexpr const char\* $"
+    rb"|::snprintf\([^;]*,\s*__loc\.$"
 )
 
 
@@ -58,9 +64,9 @@ class _Trace(NamedTuple):
     computing: set[bytes]  # texts
 
 
-def path_use(own: Sequence[bytes], headers: Sequence[bytes], backend: Backend) -> PathUse:
+def path_use(job: Job, own: Sequence[bytes], headers: Sequence[bytes]) -> PathUse:
     """In the texts `own`, `__FILE__` may be the program's name."""
-    texts = [*own, *headers]
+    texts, backend = [*own, *headers], compilers.get(job.backend)
     in_types = (b"__PRETTY_FUNCTION__",) if backend.types_hold_paths else ()
     near, far = _trace(_OF_THIS_FILE, texts), _trace((*_OF_ANY_FILE, *in_types), texts)
     functions = near.shown_by | far.shown_by
@@ -69,7 +75,8 @@ def path_use(own: Sequence[bytes], headers: Sequence[bytes], backend: Backend) -
     name_computed = bool(
         far.computing
         or any(text in own or _MAY_HIDE_A_MACRO.search(code_in(text)) for text in near.computing)
-        or any(_defines(text, each) for each in functions for text in texts)
+        or any(_replaces(text, each) for each in functions for text in texts)
+        or any(_sets(flag, each) for each in functions for flag in job.flags)
     )
     return PathUse(bool(functions), name_computed or bool(near.computing), name_computed)
 
@@ -117,7 +124,7 @@ def _mentions_at(code: bytes, word: bytes, start: int, end: int) -> Iterator[_Me
         is_whole = not _LITERAL.sub(b"", before + b" " + after).strip()
         yield _Mention(_showing(code, start, end), line[2], is_whole)
     elif _follows(_BEFORE_A_LOCATIONS_PATH, code, start):
-        yield _Mention(shown_by=b"source_location")
+        yield _Mention(shown_by=b"source_location::current")
         yield _Mention(macro=b"file_name")
     else:
         yield _Mention(_showing(code, start, end))
@@ -128,8 +135,16 @@ def _follows(pattern: re.Pattern[bytes], code: bytes, place: int) -> bool:
 
 
 @remembered
-def _defines(text: bytes, macro: bytes) -> bool:
-    return bool(re.search(rb"define[ \t]+%s\b" % re.escape(macro), text))
+def _replaces(text: bytes, function: bytes) -> bool:
+    """Whether the text has a macro or a function of its own with that name."""
+    code, name = code_in(text) if function in text else b"", re.escape(function)
+    as_function = rb"[\w*&>]\s+%s%s" % (name, _PARAMETERS_AND_BODY)
+    return bool(re.search(rb"define\s+%s\b|%s" % (name, as_function), code))
+
+
+def _sets(flag: bytes, macro: bytes) -> bool:
+    """Compilers have many spellings of -D, but each has the macro's name before an equals sign."""
+    return bool(re.search(rb"%s(?:\([^)]*\))?=" % re.escape(macro), flag))
 
 
 def _showing(code: bytes, start: int, end: int) -> bytes:
@@ -142,5 +157,7 @@ def _showing(code: bytes, start: int, end: int) -> bytes:
         if depth < 0:
             callee = _SHOWING.search(before, max(0, place - 40), place)
             is_whole = before.rstrip().endswith((b"(", b",")) and after.startswith((b",", b")"))
+            arguments = before[place:].replace(b"->", b"")
+            is_whole &= arguments.count(b"<") <= arguments.count(b">")  # or it is a template's
             return callee[1] if callee and (is_whole or callee[1].endswith(b"message")) else b""
     return b""

@@ -35,7 +35,7 @@ def manifest_of(job: Job, looked: Mapping[bytes, File | None], entry: Entry) -> 
     searchable = can_be_searched(entry.binary) and verbatim.can_search(entry.meta.outputs)
     if name in headers:  # The source can include the file of its own name.
         own.append(headers[name])
-    use = path_use(own, list(headers.values()), compilers.get(job.backend))
+    use = path_use(job, own, list(headers.values()))
     all_tied = job.observed.debug or use.computed or (use.shown and not searchable)
 
     ties, beside = NameTies(), {}
@@ -75,7 +75,7 @@ def _own_texts(job: Job) -> list[bytes]:
         for each in job.flags
     )
     given = *job.observed.given.values(), *(text for _, text in job.embedded)
-    return [job.source, b"\n".join(flags), *given]
+    return [job.source, *flags, *given]
 
 
 def _bases(
