@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.lab import Row, in_turns, timed
-from tests.daemon.store.nodes import node_maker
+from tests.daemon.store.nodes import node_settings
 from tests.servers import STORES
 from tests.support import wait_until
 
@@ -16,7 +16,10 @@ NODES = 4
 
 
 def _on(lab, name, store):
-    node = node_maker(lambda config, start, **variables: lab.daemon(config, **variables), store)
+    def node(**changes):
+        config, variables = node_settings(store, **changes)
+        return lab.daemon(config, **variables)
+
     nodes = [node() for _ in range(NODES)]
 
     def prewarm(group):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.daemon.store.nodes import SECRET
+from tests.daemon.store.nodes import node_settings
 from tests.daemons import Daemon
 
 
@@ -25,9 +25,7 @@ def node_maker(new_daemon, _used_cache):
 
     def maker(store):
         def make(more="", url=None, start=True, **variables):
-            table = "" if "endpoint" in more else store.table
-            config = f'workers = 1\n[remote]\nurl = "{url or store.url}"\n{table}\n{more}'
-            given = {"COMPILED_REMOTE_SECRET": SECRET, **store.variables} | variables
+            config, given = node_settings(store, more, url, **variables)
             node = new_daemon(config, start=False, **given)
             node.cache.mkdir(mode=0o700)
             shutil.copytree(devices, node.cache / devices.relative_to(_used_cache))

@@ -1,0 +1,11 @@
+"""The benchmarks borrow the tests' helpers, so a change to those can break them."""
+
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+
+def test_a_benchmark_runs():
+    command = sys.executable, "-m", "benchmarks", "round_trip", "--repeats", "1"
+    assert "round trip" in subprocess.check_output(command, cwd=ROOT, text=True).lower()
