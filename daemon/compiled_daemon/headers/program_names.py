@@ -44,7 +44,8 @@ def name_ties(
 def _may_include_itself(job: Job, texts: Sequence[bytes]) -> bool:
     assert job.observed
     file = os.path.basename(job.observed.name)
-    return any(file in text for text in (*texts, *dict(job.embedded)))
+    ending = file[file.find(b".") :]  # Unlike the whole, it is the same for many builds.
+    return any(contains(each, ending) and file in each for each in (*texts, *dict(job.embedded)))
 
 
 def _log_can_be_renamed(
