@@ -43,10 +43,11 @@ def main():
                 for row in ALL[name](lab):
                     print(row, flush=True)
                     rows.append(row._asdict())
+                    if given.json:
+                        results = {"hardware": lab.hardware, "rows": rows}
+                        given.json.write_text(json.dumps(results))
             except UnavailableError as error:
                 print(f"{name}: skipped, since {error}")
-        if given.json:
-            given.json.write_text(json.dumps({"hardware": lab.hardware, "rows": rows}))
 
 
 if __name__ == "__main__":

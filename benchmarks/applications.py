@@ -1,5 +1,6 @@
 """Unmodified programs on CuPy, PyTorch, Triton, tinygrad and OpenCV."""
 
+import collections
 import importlib.util
 import os
 import shutil
@@ -25,7 +26,7 @@ class Application:
         """Returns the seconds and the CPU time. A new container has the same paths, but empty."""
         if cold:
             shutil.rmtree(self.home["HOME"])
-            os.mkdir(self.home["HOME"])
+            os.makedirs(self.home["XDG_CACHE_HOME"])  # Without it, PyTorch turns its cache off.
         environment = self.lab.layer(daemon) if daemon else os.environ
         return self.lab.together(count, self.command, environment | self.home)
 
@@ -35,15 +36,15 @@ class Application:
         (cold, cold_cpu), (first, _) = self.run(), self.run(daemon)
         in_turn = daemon.counted("seconds_compiling")
         settle(daemon)
-        figures["one cold process", "direct"] = [(first, cold)]
-        figures["new container, warm daemon", "cold"] = [(self.run(daemon)[0], cold)]
-        figures["its own cache warm", "direct"] = [
+        figures["one cold process", "direct"] += [(first, cold)]
+        figures["new container, warm daemon", "cold"] += [(self.run(daemon)[0], cold)]
+        figures["its own cache warm", "direct"] += [
             (self.run(daemon, cold=False)[0], self.run(cold=False)[0]) for _ in range(warm_runs)
         ]
         if prewarm:
             daemon.client.clear()
             seconds = timed(daemon.restart().cli, "prewarm", "--recorded")
-            figures["prewarm --recorded", "its builds in turn"] = [(seconds, in_turn)]
+            figures["prewarm --recorded", "its builds in turn"] += [(seconds, in_turn)]
         daemon.stop()
         return cold_cpu, in_turn
 
@@ -54,22 +55,23 @@ class Application:
         cpu += cpu_seconds(daemon) - before
         compiling = daemon.counted("seconds_compiling")
         daemon.stop()
-        figures[work, "direct"] = [(seconds, self.run(count=HERD)[0])]
-        figures[f"{work}, time in compilers", "one process"] = [(compiling, in_turn)]
-        figures[f"{work}, all CPU time", "one process"] = [(cpu, cold_cpu)]
+        figures[work, "direct"] += [(seconds, self.run(count=HERD)[0])]
+        figures[f"{work}, time in compilers", "one process"] += [(compiling, in_turn)]
+        figures[f"{work}, all CPU time", "one process"] += [(cpu, cold_cpu)]
 
     def rows(self, title, *, herd=True, **how):
-        def one_round():
-            figures = {}
-            times = self.alone(figures, **how)
-            if herd:
-                self.herd(figures, *times)
-            return figures
+        alone, together = collections.defaultdict(list), collections.defaultdict(list)
+        times = [self.alone(alone, **how) for _ in range(self.lab.repeats)]
+        yield from _rows(title, alone)
+        for each in times if herd else ():
+            self.herd(together, *each)
+        yield from _rows(title, together)
 
-        (rounds,) = in_turns(self.lab.repeats, one_round)
-        for work, against in rounds[0]:
-            if pairs := [pair for each in rounds for pair in each[work, against]]:
-                yield Row(f"{title}, {work}", against, *map(list, zip(*pairs, strict=True)))
+
+def _rows(title, figures):
+    for (work, against), pairs in figures.items():
+        if pairs:
+            yield Row(f"{title}, {work}", against, *map(list, zip(*pairs, strict=True)))
 
 
 def cupy(lab):
@@ -77,7 +79,7 @@ def cupy(lab):
 
 
 def pytorch(lab):
-    yield from Application(lab, "torch", "torch_special").rows("PyTorch", warm_runs=3)
+    yield from Application(lab, "torch", "torch_special").rows("PyTorch", warm_runs=2)
 
 
 def triton(lab):
