@@ -156,12 +156,14 @@ def require_root():
 
 def become(account):
     """Give up root. Python may lie where the account cannot read, so the imports come first."""
+    import pkgutil
     import pwd
 
-    import compiled.api.client
-    import compiled.config
-    import compiled.protocol.tensors
+    import compiled
 
+    for module in pkgutil.walk_packages(compiled.__path__, "compiled."):
+        if module.name.split(".")[1] not in ("cli", "cuda", "adapters", "layer"):
+            importlib.import_module(module.name)
     compiled.compilers.all_variables()
     compiled.compilers.get("opencl").implied_options(())
     user = pwd.getpwnam(account)
