@@ -1,4 +1,4 @@
-"""Follows `__FILE__` and its kin through a build's texts, to tell what a path can do to the output.
+"""Follows `__FILE__` and its like through a build's texts, to tell what a path does to the output.
 
 Nothing here evaluates conditions, so it errs on the side of finding a use.
 """
@@ -26,12 +26,14 @@ _NOT_CODE = (b"if", b"ifdef", b"ifndef", b"elif", b"undef", b"error", b"warning"
 # With trigraphs, digraphs or raw strings, a macro's definition may not be recognised as one.
 _MAY_HIDE_A_MACRO = re.compile(rb'\?\?[=/]|%:|R"[^\s()\\]{0,16}\(')
 _LITERAL = re.compile(rb""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""")
+# How each bracket changes the depth, for a search that goes backwards.
 _DEPTHS = dict.fromkeys(b")]}", 1) | dict.fromkeys(b"([{", -1)
 # These only show a string, so it is either in the output whole or has no effect.
 _SHOWING = re.compile(
     rb"((?<![\w.>])(?<![\w>]::)(?:__assert_?fail|__assert_rtn|__assert2|_wassert|v?f?printf)"
     rb"|(?i:pragma)[\s(]+message)\s*$"
 )
+# What follows the name where a function is defined, up to the brace that opens its body.
 _PARAMETERS_AND_BODY = rb'\s*\((?:[^;{}()"]|\([^;{}()]*\))*+\)(?:[\s\w:>-]|\([^;{}]*\))*+\{'
 # Most of CUB includes libcu++'s source_location, which keeps a path that only file_name() reads.
 # The library itself calls that only for the text of an exception on the host.
@@ -60,25 +62,28 @@ class _Mention(NamedTuple):
 
 
 class _Trace(NamedTuple):
-    shown_by: set[bytes]  # functions
-    computing: set[bytes]  # texts
+    shown_by: set[bytes]  # the functions that show the path
+    computing: set[bytes]  # the texts that use it in another way
 
 
 def path_use(job: Job, own: Sequence[bytes], headers: Sequence[bytes]) -> PathUse:
     """In the texts `own`, `__FILE__` may be the program's name."""
     texts, backend = [*own, *headers], compilers.get(job.backend)
     in_types = (b"__PRETTY_FUNCTION__",) if backend.types_hold_paths else ()
-    near, far = _trace(_OF_THIS_FILE, texts), _trace((*_OF_ANY_FILE, *in_types), texts)
-    functions = near.shown_by | far.shown_by
+    this_file = _trace(_OF_THIS_FILE, texts)
+    any_file = _trace((*_OF_ANY_FILE, *in_types), texts)
+    functions = this_file.shown_by | any_file.shown_by
     if any(_mentions(text, word) for word in backend.path_macros for text in texts):
         functions.add(b"__assertfail")
     name_computed = bool(
-        far.computing
-        or any(text in own or _MAY_HIDE_A_MACRO.search(code_in(text)) for text in near.computing)
+        any_file.computing
+        or any(
+            text in own or _MAY_HIDE_A_MACRO.search(code_in(text)) for text in this_file.computing
+        )
         or any(_replaces(text, each) for each in functions for text in texts)
         or any(_sets(flag, each) for each in functions for flag in job.flags)
     )
-    return PathUse(bool(functions), name_computed or bool(near.computing), name_computed)
+    return PathUse(bool(functions), name_computed or bool(this_file.computing), name_computed)
 
 
 def _trace(words: Sequence[bytes], texts: Sequence[bytes]) -> _Trace:
