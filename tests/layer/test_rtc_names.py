@@ -8,14 +8,8 @@ import pytest
 
 from tests import trees
 from tests.layer.test_rtc import PLAIN, same_both_ways
+from tests.layer.test_rtc import header as header  # a fixture
 from tests.support import write
-
-
-@pytest.fixture(autouse=True)
-def header(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
-    write("inc/disk.h", "#define ON_DISK 300")
 
 
 @pytest.mark.parametrize(
@@ -42,7 +36,7 @@ def test_name_counts_only_if_it_reaches_the_output(
 
 
 @pytest.mark.parametrize(
-    ("header", "value", "outcome"),
+    ("text", "value", "outcome"),
     [
         ("#define SIZE sizeof(__FILE__)\nconst int own = SIZE;", "own", "hits"),
         ("#define SIZE sizeof(__FILE__)", "SIZE", "compiles"),
@@ -57,9 +51,9 @@ def test_name_counts_only_if_it_reaches_the_output(
     ],
 )
 def test_header_that_computes_with_a_path_ties_the_name_only_if_it_can_see_it(
-    daemon, header, value, outcome
+    daemon, text, value, outcome
 ):
-    write("inc/disk.h", header)
+    write("inc/disk.h", text)
     source = f"#include <disk.h>\n__global__ void k(int *p) {{ *p = {value}; }}"
     assert same_both_ways(daemon, source, "/tmp/a/k.cu", "-Iinc") == "compiles"
     assert same_both_ways(daemon, source, "/tmp/bb/k.cu", "-Iinc") == outcome
