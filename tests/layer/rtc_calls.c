@@ -162,12 +162,16 @@ static void *compile_plain(void *status) {
   return program;
 }
 
-static void together(void) {
+/* Four threads compile one source, and then a forked child does. */
+static void in_threads(int at_once) {
   pthread_t threads[4];
   int statuses[4], status;
   void *programs[4];
-  for (int i = 0; i < 4; i++) pthread_create(&threads[i], NULL, compile_plain, &statuses[i]);
-  for (int i = 0; i < 4; i++) pthread_join(threads[i], &programs[i]);
+  for (int i = 0; i < 4; i++) {
+    pthread_create(&threads[i], NULL, compile_plain, &statuses[i]);
+    if (!at_once) pthread_join(threads[i], &programs[i]);
+  }
+  for (int i = 0; at_once && i < 4; i++) pthread_join(threads[i], &programs[i]);
   fflush(stdout);
   if (!fork()) show(programs[0]), finish(compile_plain(&status)), fflush(stdout), _exit(status);
   wait(&status);
@@ -179,7 +183,8 @@ int main(int count, char **parts) {
     if (!strcmp(parts[i], "usual")) usual();
     if (!strcmp(parts[i], "failures")) failures();
     if (!strcmp(parts[i], "rare")) rare();
-    if (!strcmp(parts[i], "together")) together();
+    if (!strcmp(parts[i], "at-once")) in_threads(1);
+    if (!strcmp(parts[i], "in-turn")) in_threads(0);
   }
   return 0;
 }

@@ -67,8 +67,12 @@ def test_every_call_of_a_linked_program(new_daemon, c_program, compiler):
     assert daemon.counted("compiles", "passed_through") == (builds, 0)
     assert comparable(daemon.restart().serve(program, "usual")) == expected
     assert daemon.counted("hits", "compiles", "passed_through") == (builds, 0, 0)
-    for part in "failures", "rare", "together":
+    for part in "failures", "rare":
         assert comparable(daemon.serve(program, part)) == comparable(daemon.direct(program, part))
+    # The direct builds take turns: HIP RTC 5.2 can give other code, crash or hang when threads
+    # compile at once.
+    expected = comparable(daemon.direct(program, "in-turn"))
+    assert comparable(daemon.serve(program, "at-once")) == expected
     assert daemon.counted("failures", "compiles", "pass_reasons.rare-call") == (1, 1, 3)
     assert daemon.counted("pass_reasons.flow-callback") == (compiler != "hip")
 
