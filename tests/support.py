@@ -1,4 +1,7 @@
-"""Helpers that tests share."""
+"""Helpers that tests share.
+
+Each program that a test starts imports this too, so slow imports stand where they are needed.
+"""
 
 import ctypes.util
 import importlib.util
@@ -10,8 +13,6 @@ import sysconfig
 import time
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parent.parent
 CRASH = "#pragma clang __debug crash\nkernel void k(global int *out) {}\n"
 
@@ -19,6 +20,8 @@ CRASH = "#pragma clang __debug crash\nkernel void k(global int *out) {}\n"
 def require(condition, reason):
     """Skip on a user's machine, and fail in CI, where everything must be installed."""
     if not condition:
+        import pytest
+
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
@@ -145,6 +148,8 @@ def linked_environment(folder, *, packages=True):
 def require_of_kernel(condition, reason):
     """No package brings this, so CI skips too."""
     if not condition:
+        import pytest
+
         pytest.skip(reason)
 
 
