@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.daemons import Daemon
-from tests.support import ROOT, require
+from tests.support import ROOT, require, wait_until
 
 settings.register_profile(
     "quick",
@@ -70,6 +70,8 @@ def daemon(_shared, monkeypatch, tmp_path):
     """A daemon with warm workers and empty caches, which the package's functions use too."""
     monkeypatch.setenv("COMPILED_SOCKET", str(_shared.socket))
     monkeypatch.chdir(tmp_path)
+    # A build goes on when its caller has left, so one may remain from the test before.
+    wait_until(lambda: all(each["priority"] == "background" for each in _shared.stats()["builds"]))
     _shared.client.clear()
     _shared.mark()
     return _shared
