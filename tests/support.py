@@ -1,6 +1,6 @@
 """Helpers that tests share.
 
-Each program that a test starts imports this too, so slow imports stand where they are needed.
+The programs that `Daemon.script` starts import this too, so functions do the slow imports.
 """
 
 import ctypes.util

@@ -30,9 +30,8 @@ class Application:
 
     def _run(self, run, numbers, flags=("-I",), **variables):
         variables.setdefault("TRITON_CACHE_DIR", tempfile.mkdtemp(dir=self.folder))
-        variables.setdefault("PYTHONPATH", None)
         program = ROOT / "tests/programs/triton_kernels.py"
-        said = run(self.python, *flags, program, *numbers, **variables).stdout
+        said = run(self.python, *flags, program, *numbers, PYTHONPATH=None, **variables).stdout
         return [line for line in said.splitlines() if line.startswith("result")]
 
     def served(self, *numbers, **variables):
@@ -121,18 +120,17 @@ sys.setprofile(stall)
 
 def test_own_cache_manager_and_sitecustomize_keep_working(daemon, triton, tmp_path):
     manager = """
-import sys
 from triton.runtime.cache import FileCacheManager
-print("result", sys.modules["sitecustomize"].STATE)
 class Own(FileCacheManager):
     def put(self, data, filename, binary=True):
         print("result put", filename)
         return super().put(data, filename, binary)
 """
     write(triton.site / "own.py", manager)
-    # In site-packages, the one that comes with Debian's Python would hide it.
-    hook = write(tmp_path / "hook/sitecustomize.py", "STATE = 'customized'")
-    own = {"TRITON_CACHE_MANAGER": "own:Own", "PYTHONPATH": hook.parent, "flags": ["-P"]}
+    # Its folder goes first on the path, since Debian's Python has a sitecustomize of its own.
+    hook = write(tmp_path / "hook/sitecustomize.py", "print('result customized')")
+    write(triton.site / "hook.pth", f"import sys; sys.path.insert(0, {str(hook.parent)!r})\n")
+    own = {"TRITON_CACHE_MANAGER": "own:Own", "flags": ["-E", "-P"]}
     expected = triton.direct(1, **own)
     assert expected[0] == "result customized" and "result put fill.cubin" in expected
     assert [triton.served(1, **own) for _ in range(2)] == [expected] * 2
