@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.layer.test_commands import real_nvcc
+from tests.layer.commands.shell import real_nvcc
 from tests.support import packages_in, require, write
 
 pytestmark = pytest.mark.slow
@@ -64,9 +64,11 @@ def test_load_inline(containers):
 def test_nvcc_back_end_of_cupy(containers):
     require(importlib.util.find_spec("cupy"), "CuPy is not installed")
     code = """
+import cupy
 from cupy.cuda import compiler
-source = '#include <cub/block/block_reduce.cuh>\\n__global__ void k(int *out) { *out = 1; }'
-code = compiler.compile_using_nvcc(source, ("-std=c++17",), "90", code_type="cubin")
+source = '#include <cub/block/block_radix_sort.cuh>\\n__global__ void k(int *out) { *out = 1; }'
+options = "-std=c++17", *cupy._core.core.assemble_cupy_compiler_options(())
+code = compiler.compile_using_nvcc(source, options, "90", code_type="cubin")
 print(code[:4], b"_Z1kPi" in code)
 """
     result, counts = containers(code, NVCC=real_nvcc())

@@ -319,7 +319,12 @@ def extension():
           return x;
         }"""
     head = "torch::Tensor doubled(torch::Tensor x);"
-    return lambda: [float(load_inline("e", head, source, ["doubled"]).doubled(given).cpu().sum())]
+
+    def work():
+        module = load_inline("e", head, source, functions=["doubled"])
+        return [float(module.doubled(given).cpu().sum())]
+
+    return work
 
 
 def cupy_nvcc():

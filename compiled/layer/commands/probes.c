@@ -34,6 +34,21 @@ static bool is_line_marker(const char *line) {
   return !strncmp(line, "#line ", 6) || (!strncmp(line, "# ", 2) && line[2] >= '0' && line[2] <= '9');
 }
 
+static const char *start_of_line(const char *text, const char *place) {
+  const char *line_break = memrchr(text, '\n', (size_t)(place - text));
+  return line_break ? line_break + 1 : text;
+}
+
+/* Whether the last line marker before `line` names one of the `x` probes that follow the needle. */
+static bool is_excused(const char *text, const char *line, const char *needle) {
+  const char *excused = needle + strlen(needle) + 1, *after = line;
+  if (*excused != 'x') return false;
+  while (line > text && !is_line_marker(line)) after = line, line = start_of_line(text, line - 1);
+  for (; *excused == 'x' && is_line_marker(line); excused += strlen(excused) + 1)
+    if (memmem(line, (size_t)(after - line), excused + 1, strlen(excused + 1))) return true;
+  return false;
+}
+
 /* Programs and libraries are not searched. When in doubt, it says yes. */
 static bool holds(const char *path, size_t size, const char *needle) {
   int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -42,8 +57,8 @@ static bool holds(const char *path, size_t size, const char *needle) {
   if (text == MAP_FAILED) return true;
   const char *end = text + size, *found = strncmp(text, "\177ELF", 4) ? text : NULL;
   for (; found && (found = memmem(found, (size_t)(end - found), needle, strlen(needle))); found++) {
-    const char *line_break = memrchr(text, '\n', (size_t)(found - text));
-    if (!is_line_marker(line_break ? line_break + 1 : text)) break;
+    const char *line = start_of_line(text, found);
+    if (!is_line_marker(line) && !is_excused(text, line, needle)) break;
   }
   munmap((void *)text, size);
   return found;
@@ -71,10 +86,10 @@ static Answer answer(char kind, const char *path, const char *needle, Buffer *te
 
 void put_probes(Buffer *out, Slice probes) {
   Buffer answers = {0}, texts = {0};
-  const char *needle = "", *each = (const char *)probes.data, *end = each + probes.size;
+  const char *needle = "\0", *each = (const char *)probes.data, *end = each + probes.size;
   for (; each < end && !end[-1]; each += strlen(each) + 1) {
     if (*each == 'n') needle = each + 1;
-    Answer found = *each && *each != 'n' ? answer(*each, each + 1, needle, &texts) : (Answer){0};
+    Answer found = *each && *each != 'n' && *each != 'x' ? answer(*each, each + 1, needle, &texts) : (Answer){0};
     append(&answers, &found, sizeof found);
   }
   if (texts.size) append(&answers, texts.data, texts.size);

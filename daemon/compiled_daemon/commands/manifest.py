@@ -24,6 +24,8 @@ from compiled_daemon.model.keys import digest_of
 _WITHOUT_EFFECT = {b"TMPDIR", b"TMP", b"TEMP", b"MAKEFLAGS", b"PWD"}
 _SEARCH_PATHS = {b"PATH", b"LD_LIBRARY_PATH"}  # nvcc extends these, and puts them in no command.
 _PATH_BUILTINS = b"__builtin_FILE", b"__builtin_source_location"
+# CUB includes these. One defines `source_location`, and the other uses it only on the host.
+_HEADERS_OF_HOST_ERRORS = b"/cuda/std/source_location", b"/cuda/std/__exception/cuda_error.h"
 _LONGEST_TEXT, _LONGEST_TRACE = 16 << 20, 256 << 20
 
 
@@ -162,7 +164,12 @@ async def _can_read_its_folder(request: Request, trace: Trace, files: list[bytes
         if await probes.any_holds(caller, folder, [*texts, *files]):
             return True
     builtins = _PATH_BUILTINS if trace.names(b"i") and request.is_named(request.folders[0]) else ()
-    return any([await probes.any_holds(caller, each, texts) for each in builtins])
+    if not any([await probes.any_holds(caller, each, texts) for each in builtins]):
+        return False
+    if not request.options.has("-cubin", "-ptx", "-fatbin"):
+        return True
+    words = *builtins, b"source_location"
+    return any([await probes.any_holds(caller, e, texts, _HEADERS_OF_HOST_ERRORS) for e in words])
 
 
 def _check_not_expanded(request: Request, variables: tuple[bytes, ...]) -> None:

@@ -7,7 +7,8 @@ flags, and then adds the texts that some of them ask for:
     e   the same, and the real path if it ends in a symbolic link
     p   the same, and the real path in any case
     l   the same, and the names in that folder
-    s   whether the file holds the text of the last `n`, outside the preprocessor's line markers
+    s   whether the file holds the text of the last `n`, outside the preprocessor's line markers,
+        and outside the lines that came from a header which an `x` right after that `n` names
 """
 
 from __future__ import annotations
@@ -54,9 +55,13 @@ async def ask(caller: Caller, probes: bytes) -> Answers:
     return Answers(content, size)
 
 
-async def any_holds(caller: Caller, needle: bytes, paths: Sequence[bytes]) -> bool:
-    answers = await ask(caller, joined([b"n" + needle, *(b"s" + each for each in paths)]))
-    return any(flags & _HOLDS_NEEDLE or not mode for _, mode, flags in answers.found[1:])
+async def any_holds(
+    caller: Caller, needle: bytes, paths: Sequence[bytes], excused: Sequence[bytes] = ()
+) -> bool:
+    """`excused` are the ends of the paths of headers whose lines do not count."""
+    search = [b"n" + needle, *(b'x%s"' % each for each in excused)]
+    answers = await ask(caller, joined([*search, *(b"s" + each for each in paths)]))
+    return any(flags & _HOLDS_NEEDLE or not mode for _, mode, flags in answers.found[len(search) :])
 
 
 class Findings:

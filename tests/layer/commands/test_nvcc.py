@@ -1,81 +1,18 @@
-"""Calls of nvcc and of host compilers, against direct calls."""
+"""Calls of nvcc, against direct calls."""
 
 import os
 import pty
-import random
 import re
-import shutil
 import signal
-import stat
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from compiled import layer
 from tests.daemon.store.nodes import node_settings
+from tests.layer.commands.shell import BOTH, EXTENSION, KERNEL, PTX, SOURCE, Shell, installed
 from tests.servers import Redis
-from tests.support import require, wait_until, write
-
-KERNEL = 'extern "C" __global__ void k(int *out) { *out = V; }\n'
-SOURCE = '#include "v.h"\n' + KERNEL
-PTX = "-ptx", "k.cu", "-o", "out"
-EXTENSION = "-DTORCH_EXTENSION_NAME=e"
-
-
-def real_nvcc():
-    root = os.environ.get("COMPILED_TEST_NVCC", "")
-    found = next(Path(root).glob("nvidia/*/bin/nvcc"), None) if root else shutil.which("nvcc")
-    require(found, "there is no nvcc on the PATH, and COMPILED_TEST_NVCC names none")
-    return str(found)
-
-
-def installed(name):
-    require(shutil.which(name), f"{name} is not installed")
-    return shutil.which(name)
-
-
-class Shell:
-    def __init__(self, daemon):
-        self.daemon, self.nvcc = daemon, real_nvcc()
-
-    def environment(self, **changes):
-        return self.daemon.environment(LD_PRELOAD=layer.library(), **changes)
-
-    def start(self, *command, cwd=None, **changes):
-        command = [self.nvcc, *command] if str(command[0]).startswith("-") else command
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        environment = self.environment(**changes)
-        return subprocess.Popen(list(map(str, command)), env=environment, cwd=cwd, **pipes)
-
-    def result(self, *command, outputs=("out",), cwd=None, **changes):
-        """Returns the status, both streams, and each output, which it removes."""
-        process = self.start(*command, cwd=cwd, **changes)
-        said, files = process.communicate(timeout=240), [Path(cwd or "", each) for each in outputs]
-        contents = [each.read_bytes() if each.exists() else None for each in files]
-        for each in files:
-            each.unlink(missing_ok=True)
-        return process.returncode, *said, *contents
-
-    def outcome(self, *command, **options):
-        """Checks a call against a direct one, and says what became of it."""
-        direct = self.result(*command, COMPILED_DISABLE=1, **options)
-        self.daemon.mark()
-        assert self.result(*command, **options) == direct
-        return self.counted()
-
-    def counted(self):
-        names = "hits", "compiles", "failures", "passed_through"
-        counts = dict(zip(names, self.daemon.counted(*names), strict=True))
-        if counts["passed_through"]:
-            return self.daemon.client.why()[0].reason
-        return " ".join(name for name in names for _ in range(counts[name]))
-
-
-@pytest.fixture
-def shell(daemon):
-    write("k.cu", SOURCE), write("v.h", "#define V 1")
-    return Shell(daemon)
+from tests.support import wait_until, write
 
 
 def slow_source():
@@ -127,8 +64,11 @@ def edit(path, text):
 
 
 ONE_ARCHITECTURE = '#if __CUDA_ARCH__ == 900\n#include "v.h"\n#else\n#define V 0\n#endif\n' + KERNEL
-BOTH = "-fatbin", *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in (80, 90)), "k.cu", "-o", "out"
+
+
 ANGLED = "#include <v.h>\n" + KERNEL
+
+
 CHANGES = {
     "shadowing header": (ANGLED, ("-Inew", "-I.", *PTX), {}, edit("new/v.h", "#define V 2")),
     "header": (SOURCE, PTX, {}, edit("v.h", "#define V 2")),
@@ -286,152 +226,6 @@ def test_misses_wait_for_memory(new_daemon, daemon):
     assert (most, shell.counted()) == (1, "compiles compiles")
 
 
-def in_folders(shell, tmp_path, source, *options, relative=False, output="k.out", exact=True):
-    outcomes = []
-    for name in "first", "second":
-        folder = write(
-            tmp_path / name / "k.cu", source.replace("FIRST", f"{tmp_path}/first")
-        ).parent
-        write(folder / "v.h", "#define V 1")
-        place = Path() if relative else folder
-        command = *options, place / "k.cu", "-o", place / output
-        given = {"outputs": (folder / output, folder / "k.d"), "cwd": folder if relative else None}
-        given["TMPDIR"] = tmp_path
-        if exact:
-            outcomes.append(shell.outcome(*command, **given))
-        else:
-            shell.daemon.mark()
-            assert shell.result(*command, **given)[0] == 0
-            outcomes.append(shell.counted())
-    return outcomes[1]
-
-
-def test_generated_source_hits_in_another_folder(shell, tmp_path):
-    """The warning and the depfile name the caller's folder."""
-    source = SOURCE + '#warning "look"\n'
-    assert in_folders(shell, tmp_path, source, "-ptx", "-MMD", output="k.ptx") == "hits"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("source", "options", "expected"),
-    [
-        (SOURCE, ("-cubin", "-lineinfo"), "hits"),
-        (SOURCE, ("-c",), "hits"),
-        (SOURCE, ("-c", "-rdc=true"), "compiles"),
-        (SOURCE, ("-cubin", "-G"), "compiles"),
-        (SOURCE, ("-c", "-Xcompiler=-fPIC,-fsanitize=undefined"), "compiles"),
-        (SOURCE, ("-c", "-Xcompiler", "-flto"), "compiles"),
-    ],
-)
-def test_what_may_name_the_first_folder(shell, tmp_path, source, options, expected):
-    assert in_folders(shell, tmp_path, source, *options, exact=False) == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("head", "relative", "expected"),
-    [
-        ("#define V sizeof(__FILE__)", False, "compiles"),
-        ("#define V sizeof(__FILE__)", True, "hits"),
-        ("#define V __builtin_FILE()[30]", False, "compiles"),
-        ('#include "FIRST/v.h"', False, "compiles"),
-    ],
-)
-def test_path_that_the_program_can_read_stays_in_the_key(shell, tmp_path, head, relative, expected):
-    source = f"{head}\n{KERNEL}"
-    assert in_folders(shell, tmp_path, source, "-ptx", relative=relative) == expected
-    assert in_folders(shell, tmp_path, source, "-ptx", relative=relative) == "hits"
-
-
-@pytest.mark.parametrize("name", ["g++", pytest.param("clang++", marks=pytest.mark.slow)])
-def test_host_compiler_is_served_only_for_a_known_builder(shell, name):
-    write("h.cpp", '#include "v.h"\nint f() { int unused; return V; }')
-    command = installed(name), "-Wall", "-march=native", "-shared", "-fPIC", "h.cpp", "-o", "out"
-    assert shell.outcome(*command) == ""
-    assert [shell.outcome(*command, EXTENSION) for _ in range(2)] == ["compiles", "hits"]
-    shell.result(*command, EXTENSION, outputs=())
-    assert os.stat("out").st_mode & stat.S_IXUSR and os.stat("out").st_nlink == 1
-    write("v.h", "#define V 2")
-    assert shell.outcome(*command, EXTENSION) == "compiles"
-    write("v.h", "#define V __TIMESTAMP__[0]")
-    assert shell.outcome(*command, EXTENSION) == "time-macro"
-
-
-@pytest.mark.parametrize("name", ["c++", "x86_64-linux-gnu-clang++"])
-def test_time_macro_is_noticed_under_any_name_of_clang(shell, name):
-    os.symlink(installed("clang++"), name)
-    write("h.cpp", "const char *day = __DATE__;")
-    assert shell.outcome(f"./{name}", EXTENSION, "-c", "h.cpp", "-o", "out") == "time-macro"
-
-
-@pytest.mark.parametrize(
-    ("name", "option", "expected"),
-    [
-        ("clang++", "-gmlt", "compiles"),
-        ("clang++", "-glldb", "compiles"),
-        ("g++", "-Wa,-g", "compiles"),
-        ("g++", "-Wp,-g", "compiles"),
-        ("g++", "-g0", "hits"),
-    ],
-)
-def test_debug_information_names_the_working_folder(shell, name, option, expected):
-    source = write("h.cpp", "int f() { return 1; }").absolute()
-    command = installed(name), EXTENSION, option, "-pipe", "-c", source, "-o", "out"
-    os.mkdir("a"), os.mkdir("b")
-    assert [shell.outcome(*command, cwd=each) for each in "ab"] == ["compiles", expected]
-
-
-@pytest.mark.slow
-def test_hipcc_is_served_through_its_clang(shell, tmp_path):
-    hipcc, target = installed("hipcc"), "--offload-arch=gfx90a"
-    write("k.hip", "#include <hip/hip_runtime.h>\n" + SOURCE)
-    for mode in "-c", "--genco":
-        call = hipcc, target, mode, "k.hip", "-o", "out"
-        assert [shell.outcome(*call) for _ in range(2)] == ["compiles", "hits"]
-    write("v.h", "#define V 2")
-    assert shell.outcome(*call) == "compiles"
-    remarks = "-Rpass-analysis=kernel-resource-usage"
-    assert [shell.outcome(*call, remarks) for _ in range(2)] == ["compiles", "hits"]
-    assert shell.outcome(*call, "-mllvm", "-inline-threshold=1") == "option"
-    for name in "k.hip", "v.h":
-        write(tmp_path / "other" / name, Path(name).read_text())
-    assert shell.outcome(*call, cwd=tmp_path / "other") == "compiles"
-
-
-def test_library_and_precompiled_header_of_a_host_call(shell):
-    write("h.c", "int g(); int f() { return g() + V; }")
-    command = (
-        "gcc",
-        EXTENSION,
-        "-include",
-        "v.h",
-        "-shared",
-        "-fPIC",
-        "h.c",
-        "-L.",
-        "-lg",
-        "-o",
-        "out",
-    )
-    for value in 1, 2:
-        source = write("g.c", f"int g() {{ return {value}; }}")
-        subprocess.run(f"gcc -c -fPIC {source} && ar rcD libg.a g.o", shell=True, check=True)
-        assert [shell.outcome(*command) for _ in range(2)] == ["compiles", "hits"]
-    other = write("other.h", "#define V 7")
-    subprocess.run(["gcc", EXTENSION, "-fPIC", "-xc-header", other, "-o", "v.h.gch"], check=True)
-    assert shell.outcome(*command) == "compiles"
-
-
-def test_launcher_of_triton_names_the_callers_folder(shell, tmp_path):
-    outcomes = []
-    for name in "aaaa", "bbbb", "longer":
-        source = write(tmp_path / name / "l.c", "#include <assert.h>\nvoid f(int n) { assert(n); }")
-        command = "gcc", source, "-shared", "-fPIC", "-I/x/triton/backends/n", "-Wl,--build-id=none"
-        outcomes.append(shell.outcome(*command, "-o", "out", TMPDIR=tmp_path))
-    assert outcomes == ["compiles", "hits", "compiles"]
-
-
 def test_terminal_gets_its_colours(shell):
     command = "gcc", EXTENSION, "-Wall", "-c", write("h.c", "void f() { int unused; }"), "-o", "out"
 
@@ -510,73 +304,3 @@ def test_hit_starts_no_python(shell):
         os.path.basename(each)
         for each in re.findall(r'execve\("(.*?)"', Path("started").read_text())
     } == {"nvcc"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "command",
-    [
-        ("-c", "-t2", *BOTH[1:]),
-        ("g++", EXTENSION, "-shared", "-xc++", "-D__global__=", "k.cu", "-o", "out"),
-        ("clang++", EXTENSION, "-shared", "-xc++", "-D__global__=", "k.cu", "-o", "out"),
-    ],
-    ids=["nvcc", "gcc", "clang"],
-)
-def test_observer_sees_all_that_the_kernel_sees(shell, tmp_path, command):
-    """What libc and the dynamic linker open for themselves is left out."""
-    command = (
-        (shell.nvcc, *command) if command[0] == "-c" else (installed(command[0]), *command[1:])
-    )
-    folder = write(tmp_path / "run/trace", "").parent
-    given = (
-        f"LD_PRELOAD={layer.observer()}",
-        f"COMPILED_TRACE={folder}",
-        f"TMPDIR={folder}",
-        "LC_ALL=C",
-    )
-    tracer = [
-        installed("strace"),
-        "-f",
-        "-o",
-        "calls",
-        "-e",
-        "trace=open,openat,stat,access,execve",
-    ]
-    subprocess.run([*tracer, *(f"-E{each}" for each in given), *command], check=True)
-    seen = {each.partition(" ")[2] for each in (folder / "trace").read_text().split("\0")}
-    used = set(re.findall(r'\w+\((?:AT_FDCWD, )?"([^"]+)"', Path("calls").read_text()))
-    own = rf"{folder}|/etc/ld\.so\.|/(proc|sys)/|/etc/localtime|.*/lib[^/]*\.so[.\d]*$"
-    assert "k.cu" in used and {each for each in used - seen if not re.match(own, each)} == set()
-
-
-@pytest.mark.parametrize("compiler", ["gcc", pytest.param("nvcc", marks=pytest.mark.slow)])
-def test_random_include_trees(shell, compiler):
-    """Headers come, go and change in three folders. Each adds its own number to the result."""
-    choose, folders, names = random.Random(26), ("a", "b", "c"), ("x.h", "y.h", "z.h")
-    includes = "#if __has_include({0})\n#include {0}\n#endif\n"
-    body = "".join(includes.format(f"<{name}>") for name in names[:2])
-    for folder in folders:
-        os.mkdir(folder)
-    search = "-Ia", "-isystem", "b", "-Ic"
-    if compiler == "nvcc":
-        write("k.cu", f"__global__ void k(int *out) {{ *out = 0\n{body}; }}")
-        command, steps = (*search, *PTX), 14
-    else:
-        command, steps = (
-            ("gcc", EXTENSION, *search, "-c", write("h.c", f"int n = 0\n{body};"), "-o", "out"),
-            60,
-        )
-    outcomes = set()
-    for _ in range(steps):
-        name = choose.choice(names)
-        path = Path(choose.choice(folders), name)
-        path.unlink(missing_ok=True)
-        if (roll := choose.random()) < 0.6:
-            later = choose.choice(['"z.h"', "<z.h>"]) if name != "z.h" else '"absent.h"'
-            write(
-                path, f"+ {choose.randrange(3) * 10 ** names.index(name)}\n{includes.format(later)}"
-            )
-        elif roll < 0.7:
-            path.symlink_to(f"../{choose.choice(folders)}/z.h" if name != "z.h" else "absent")
-        outcomes.add(shell.outcome(*command))
-    assert outcomes == {"hits", "compiles"}
