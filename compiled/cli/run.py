@@ -7,6 +7,7 @@ import os
 import time
 
 from compiled.base import settings
+from compiled.cli import early_start
 from compiled.layer import run as process
 
 TYPE_CHECKING = False
@@ -69,6 +70,8 @@ def run(
                 process.fail(125, trouble)
             warn(f"nothing will be cached: {trouble}")
             variables[b"COMPILED_AUTOSTART"] = b"0"  # Each process would try in vain, and warn.
+    if is_on and not has_tier and variables.get(b"COMPILED_AUTOSTART") != b"0":
+        early_start.get_ready_in_background()
     must_finish = has_tier or (is_on and os.getpid() == 1)
     if not (must_finish or summary or summary_file):
         process.become(command, variables)
@@ -79,6 +82,8 @@ def run(
 
     # These two run in another process.
     def look() -> None:
+        if has_tier:
+            early_start.get_ready()
         from compiled.cli import attendant
 
         os.environ.update({"COMPILED_TALLY": account} if account else {})

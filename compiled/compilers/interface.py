@@ -43,6 +43,7 @@ class Product(Record, frozen=True):
     launch_folder: str = ""
     link_options: bytes = b""  # as the driver reports them
     outputs: dict[str, int] = {}  # of a verbatim job: the parts of `binary`, with their sizes
+    failed_outputs: dict[str, int] = {}  # in their place, if it failed for a missing header
 
 
 class Identity(ABC):
@@ -103,6 +104,11 @@ class Identity(ABC):
     def watched(self, environment: Environment) -> list[bytes]:
         """Paths, besides each device's files, whose change can mean another driver."""
         return [b"/etc/ld.so.cache"]
+
+    def likely_environment(self, environment: Environment) -> Environment | None:
+        """Returns that of the worker for an unmodified application with these variables, or None
+        if it probably has no such compiler."""
+        return None
 
     def has_hardware(self) -> bool:
         """False if a quick look shows that `devices` would find none."""

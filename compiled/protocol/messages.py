@@ -214,6 +214,12 @@ class Stop(Request, frozen=True):
     pass
 
 
+class Prepare(Request, frozen=True):
+    """A command with this environment has begun, and may soon build."""
+
+    skip: tuple[str, ...] = ()  # the compilers that it leaves alone
+
+
 class CheckRemote(Request, frozen=True):
     """Find out whether the shared tier works. Of all who have begun by the time that the daemon
     warns of its trouble, only one gets that warning."""
@@ -395,6 +401,7 @@ class Built(Reply, frozen=True):
     launch_folder: str = ""  # in it, where the driver keeps the code for each launch shape
     link_options: bytes = b""  # what the driver calls the options of a link; some forget them
     outputs: dict[str, int] = {}  # of a verbatim build: the parts of `binary`, with their sizes
+    failed_outputs: dict[str, int] = {}  # in their place, if it failed for a missing header
     large: int = 0  # the size of a value that must be read through `Open`
     # Of a command: each output's path, 1 if it is executable, and its content. That of the first is
     # the binary. `printed` is its standard output, and `log` its standard error.

@@ -125,6 +125,21 @@ def test_python_callers(daemon, way):
     assert outcomes == ["compiles", "hits", "failures"]
 
 
+@pytest.mark.slow_but_first
+@pytest.mark.parametrize("version", ["newest", "12.8"])
+def test_failure_for_a_missing_header_is_served_until_the_header_comes(daemon, version):
+    def outcome(name):
+        source = f"#include <disk.h>\n#include <later.h>\n{PLAIN}"
+        return same_both_ways(daemon, source, name, "-Iinc", NVRTC=nvrtc(version))
+
+    assert [outcome(f"/tmp/gone-{n}/{n}.cu") for n in range(2)] == ["compiles", "hits"]
+    assert not daemon.counted("passed_through")
+    write("inc/later.h", "#include <last.h>")
+    assert [outcome("k.cu"), outcome("k.cu")] == ["compiles", "hits"]
+    write("inc/last.h", "")
+    assert [outcome("k.cu"), outcome("k.cu")] == ["compiles", "hits"]
+
+
 @pytest.mark.slow
 def test_symbols_are_found_as_without_the_layer(daemon, c_program):
     program, shared = c_program("symbols.c"), ("-shared", "-fPIC")

@@ -50,6 +50,12 @@ _FOR_PTXAS = (
 )
 # A precompiled header only saves time, so these are left out, and the result is the same.
 _PCH = rb"--?(?:pch|pch-dir=.*|(?:pch-verbose|pch-messages|instantiate-\w+-in-pch)=(?:true|false))"
+# Jitify finds each header by a compile that fails so. That is a result like any other, since the
+# lookups that found nothing are in its manifest.
+_MISSING_HEADER = re.compile(
+    rb'catastrophic error: (?:cannot|could not) open source file "[^"\n]*"'
+    rb"(?: \(no directories in search list\))?\n"
+)
 _BUNDLED = b"--use-bundled-headers="
 
 
@@ -245,8 +251,11 @@ class Cuda(rtc.RuntimeCompiler):
                     verbatim.filled(job.flags, job.folders, device.architecture)
                 )
             log = program.output("ProgramLog")
-            self._check(status, log.rstrip(b"\0"))
             outputs = program.outputs(self._output_kinds())
+            if status.endswith("COMPILATION") and _MISSING_HEADER.search(log):
+                sizes = {kind: len(content) for kind, content in outputs.items()}
+                return Product(b"".join(outputs.values()), log, failed_outputs=sizes)
+            self._check(status, log.rstrip(b"\0"))
             lowered = {each.decode(): program.lowered_name(each) for each in job.names}
         if new := [kind for kind in outputs if outputs[kind] and kind not in KNOWN_OUTPUTS]:
             raise UnservableError(f"this NVRTC makes {new[0]}, which is new", reason="new-output")

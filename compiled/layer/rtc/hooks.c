@@ -6,6 +6,8 @@
 
 #include "program.h"
 
+enum { COMPILATION_ERROR = 6 }; /* in both families */
+
 static RtcProgram *record_of(Call call, Word first) {
   Action action = calls[call].action;
   if (!first || action == CREATE) return NULL;
@@ -99,7 +101,7 @@ int rtc_call(const Library *library, Call call, WORDS) {
   } else if (program && program->state == NEW && action == COMPILE_PROGRAM) {
     bool served = !is_left_alone(compiler_of(calls[call].family)) && serve_compile(program, (int)b, (const char *const *)c);
     program->state = served ? SERVED : LEFT_TO_LIBRARY;
-    if (served) return 0;
+    if (served) return program->has_failed ? COMPILATION_ERROR : 0;
   }
 
   int status = library->functions[call](a, b, c, d, e, f), saved_errno = errno;

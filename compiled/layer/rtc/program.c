@@ -77,6 +77,8 @@ bool serve_compile(RtcProgram *program, int count, const char *const *options) {
   if (well || !program->is_empty) tally_reply(compiler, reply);
   if (slice_is(reply->code, "crash")) report(compiler, "crash", (Slice){0});
   if (slice_is(reply->code, "limit")) report(compiler, "limit", (Slice){0});
+  Slice failed_outputs = map_value(reply->fields, "failed_outputs");
+  if ((program->has_failed = failed_outputs.size)) program->reply.message.outputs = failed_outputs;
   return well && slice_is(reply->type, "built") && reply->outputs.size;
 }
 

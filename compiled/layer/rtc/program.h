@@ -22,6 +22,7 @@ typedef struct {
   Family family;
   State state;
   bool has_callback, is_empty;
+  bool has_failed;      /* The served compile lacked a header. */
   bool was_handed_over; /* The library has repeated the served compile. */
   Buffer fields; /* "source", "name" and "embedded" of its request */
   uint32_t expression_count;

@@ -95,6 +95,7 @@ class BuildHandlers:
             launch_folder=entry.meta.launch_folder if cache else "",
             link_options=entry.meta.link_options,
             outputs=entry.meta.outputs,
+            failed_outputs=entry.meta.failed_outputs,
         )
 
     def _check_refusals(self, caller: Caller, order: Order) -> None:

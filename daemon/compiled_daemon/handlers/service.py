@@ -42,6 +42,11 @@ class ServiceHandlers:
         problems = {name: encodable(error.message) for name, error in errors.items()}
         return m.Devices(tuple(selectors.select(found, request.selector)), problems=problems)
 
+    async def prepare(self, caller: Caller, request: m.Prepare) -> m.Done:
+        if caller.trusted:
+            self._inventory.expect_builds(request.environment, request.skip)
+        return m.Done()
+
     async def stop(self, caller: Caller, request: m.Stop) -> m.Done:
         caller.require_trust("stop it")
         await self._shutdown.request()

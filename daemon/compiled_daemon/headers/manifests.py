@@ -33,6 +33,7 @@ def manifest_of(job: Job, looked: Mapping[bytes, File | None], entry: Entry) -> 
     own = _own_texts(job)
     texts = [*own, *headers.values()]
     searchable = can_be_searched(entry.binary) and verbatim.can_search(entry.meta.outputs)
+    searchable |= not entry.binary.strip(b"\0")  # as after a compile that failed
     if name in headers:  # The source can include the file of its own name.
         own.append(headers[name])
     use = path_use(job, own, list(headers.values()))

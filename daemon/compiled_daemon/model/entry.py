@@ -42,6 +42,9 @@ class Meta(Record, frozen=True):
     made_by: int | None = None
     manifest: bytes = b""  # as msgpack, if the headers were observed
     listed_under: str = ""  # the digest of the same request without the files that it reads
+    # In place of `outputs`, after a compile that failed. A release that does not know of these then
+    # finds no outputs, and its caller compiles.
+    failed_outputs: dict[str, int] = {}
 
     @property
     def launches(self) -> tuple[str, ...]:

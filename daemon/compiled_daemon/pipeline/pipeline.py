@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import os
 import time
+from collections.abc import Awaitable
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -14,12 +16,13 @@ from compiled.errors import CompiledError, UnservableError
 from compiled_daemon.model.entry import Entry
 from compiled_daemon.model.keys import digest_of
 from compiled_daemon.pipeline.flights import Flights, Found
+from compiled_daemon.pipeline.head_starts import HeadStarts
 from compiled_daemon.pipeline.wanted import Wanted
 from compiled_daemon.store.binaries import Binaries
 from compiled_daemon.store.remote.leases import FleetLease
 from compiled_daemon.store.remote.tier import Tier
 
-_PUBLISH_SECONDS = 0.05  # how long a caller waits for the write to the shared tier
+_PUBLISH_SECONDS = 0.05  # how long a caller waits for the write to a store that is near
 _FETCHED_AT_ONCE = 8  # entries of one list
 
 
@@ -34,6 +37,7 @@ class Pipeline:
         self._flights = flights
         self._binaries = binaries
         self._tier = tier
+        self._head_starts = HeadStarts()
         self._latest: LRUCache[str, str] = LRUCache(8192)  # the entry of each list that last suited
 
     async def obtain(self, wanted: Wanted) -> Obtained:
@@ -95,9 +99,13 @@ class Pipeline:
         if found := await self.stored(wanted):
             return found.entry, found.origin
         await wanted.check()
+        tier = self._tier if wanted.is_shared and wanted.takes_lease and not is_alone else None
+        if tier and (head_start := self._head_starts.seconds_for(wanted, tier)):
+            if raced := await self._race(wanted, tier, head_start):
+                return raced
+            wanted.ticket.reset()
         if entry := await self._fetch(wanted):
             return entry, "remote"
-        tier = self._tier if wanted.is_shared and wanted.takes_lease and not is_alone else None
         patience = tier.config.wait if tier and wanted.patience is None else wanted.patience or 0
         while True:
             # The lease is taken only with room to work, so that nodes split a common list.
@@ -118,6 +126,35 @@ class Pipeline:
                     return entry, "remote"
                 patience -= time.monotonic() - began
 
+    async def _race(self, wanted: Wanted, tier: Tier, head_start: float) -> Found | None:
+        """Builds while the store is asked. Returns None if another node is at the same build."""
+
+        async def make() -> Entry | None:
+            async with wanted.turn():
+                return await wanted.produce(self._why_absent(wanted))
+
+        async def fetch() -> Entry | None:
+            with contextlib.suppress(CompiledError):  # The caller may have been served and left.
+                return await self._fetch(wanted)
+            return None
+
+        # The fetch runs to its end in any case, since a hit ends the head starts.
+        making, fetching = asyncio.create_task(make()), tier.lookups.start(fetch())
+        try:
+            await asyncio.wait([making, fetching], return_when=asyncio.FIRST_COMPLETED)
+            if not making.done() and (entry := fetching.result()):
+                return entry, "remote"
+            await asyncio.wait([making], timeout=head_start)
+            lease = None
+            if not making.done():
+                lease = await tier.claim(wanted.digest, is_list=wanted.has_manifests)
+            if lease or making.done():
+                return await self._produce(wanted, lease or FleetLease(), making)
+            return None
+        finally:
+            making.cancel()
+            await asyncio.gather(making, return_exceptions=True)
+
     async def _just_stored(self, wanted: Wanted) -> Entry | None:
         """A request in another flight, as one with other folders, may have been ahead in line."""
         if not wanted.has_manifests:
@@ -125,24 +162,29 @@ class Pipeline:
         found = await self.stored(wanted)
         return found.entry if found else None
 
-    async def _produce(self, wanted: Wanted, lease: FleetLease) -> Found | None:
+    async def _produce(
+        self, wanted: Wanted, lease: FleetLease, begun: Awaitable[Entry | None] | None = None
+    ) -> Found | None:
         with lease:
             # A lease on a list is granted even if another node has just added to that list.
             if lease.is_held and wanted.has_manifests and (entry := await self._fetch(wanted)):
                 return entry, "remote"
-            reason = self._binaries.why_absent(wanted.digest)
-            if self._tier and self._tier.is_rejected(wanted.digest) and reason != "refused":
-                reason = "unauthentic"
-            if not (entry := await wanted.produce(reason)):
+            if not (entry := await (begun or wanted.produce(self._why_absent(wanted)))):
                 return None
+            self._head_starts.note_made(wanted, entry.meta.seconds)
             await self.keep(entry, lease if wanted.is_shared else None)
         return entry, "compiled"
+
+    def _why_absent(self, wanted: Wanted) -> str:
+        reason = self._binaries.why_absent(wanted.digest)
+        is_rejected = self._tier and self._tier.is_rejected(wanted.digest)
+        return "unauthentic" if is_rejected and reason != "refused" else reason
 
     async def keep(self, entry: Entry, lease: FleetLease | None) -> None:
         """Stores a new entry. With a lease, even one that is not held, it also uploads it."""
         upload = self._tier.publish(entry, lease) if self._tier and lease else None
         await self._binaries.add(entry)
-        if upload:
+        if upload and self._tier and not self._tier.is_far:
             await asyncio.wait([upload], timeout=_PUBLISH_SECONDS)
 
     async def _fetch(self, wanted: Wanted) -> Entry | None:
@@ -156,6 +198,7 @@ class Pipeline:
         for each in wanted, *wanted.formers:
             if entry := await self._fetch_one(self._tier, each):
                 self._tier.trails.note_answer(entry)
+                self._head_starts.note_fetched()
                 entry = entry if entry.large else entry.with_labels((wanted.label,))
                 await self._binaries.add(entry)
                 return entry

@@ -22,6 +22,8 @@ class Wanted(ABC):
     is_shared = True
     """Whether its entry goes through the shared tier."""
     takes_lease = True
+    can_be_stopped = False
+    """Whether its producer's work ends when `produce` is cancelled."""
     patience: float | None = None
     """How many seconds it waits for another node's lease, if not as long as the config says."""
     formers: Sequence[Wanted] = ()

@@ -48,6 +48,8 @@ class Workers(NamedTuple):
 
 
 class WorkerBuild(Wanted):
+    can_be_stopped = True
+
     def __init__(
         self,
         workers: Workers,
@@ -193,5 +195,6 @@ def _entry_of(order: Order, answer: Compiled) -> Entry:
         launch_folder=product.launch_folder,
         link_options=product.link_options,
         outputs=product.outputs,
+        failed_outputs=product.failed_outputs,
     )
     return Entry(meta, product.binary).with_files(product.files)

@@ -206,6 +206,7 @@ class Parts:
             m.ZeroStats: service.zero_stats,
             m.GetSettings: service.settings,
             m.GetDevices: service.devices,
+            m.Prepare: service.prepare,
             m.Stop: service.stop,
             m.CheckRemote: leaving.check_remote,
             m.Flush: leaving.flush,

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import shutil
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from compiled import compilers
 from compiled.base import settings
@@ -21,21 +20,12 @@ from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.model.target import Profile
 from compiled_daemon.worker.environment import search_path
-from compiled_daemon.worker.messages import Ping
 from compiled_daemon.worker.observer import Ask
-from compiled_daemon.worker.process import ProcessWorker, ThreadWorker, Worker
+from compiled_daemon.worker.process import ProcessWorker, ThreadWorker, Worker, close_after
+from compiled_daemon.worker.spares import Spares
 
 # After these, another worker may do better.
 _WORKERS_OWN = ("worker-stalled", "worker-lost")
-
-
-class _Spare(NamedTuple):
-    profile: Profile
-    worker: Worker
-    started: Future[m.Message]
-
-    def is_ready(self) -> bool:
-        return self.started.done() and not self.started.exception()
 
 
 class WorkerPool:
@@ -50,7 +40,9 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(4096, "executor")
         self._busy: set[Worker] = set()
         self._idle: dict[Worker, tuple[Profile, asyncio.TimerHandle]] = {}
-        self._spare: _Spare | None = None
+        self._spares = Spares(
+            lambda profile: self._new(profile, disposable=True), self._threads, config
+        )
         self._closed = False
         self._lends_libraries = False
         config.follow(self.retire_idle)
@@ -121,7 +113,7 @@ class WorkerPool:
             answer = await asyncio.wrap_future(call)
         except BaseException as error:
             worker.kill()
-            self._threads.submit(_close_after, call, worker)
+            self._threads.submit(close_after, call, worker)
             if isinstance(error, OSError | ProtocolError):
                 raise UnservableError(f"a worker was lost: {error}", reason="worker-lost") from None
             raise
@@ -144,27 +136,18 @@ class WorkerPool:
                 timer.cancel()
                 del self._idle[worker]
                 return worker
-        if (spare := self._spare) and spare.profile == profile and spare.is_ready():
-            self._spare = None
-            return spare.worker
-        return self._new(profile)
+        return self._spares.take(profile) or self._new(profile)
 
     def _rest(self, worker: Worker) -> None:
-        """The last idle worker makes way for one that has done its imports, which are most of a
-        start, and has loaded no driver, which holds GPU memory."""
+        """The last idle worker makes way for a spare one, which holds no GPU memory."""
         profile = self._idle[worker][0]._replace(background=False)
         self._retire(worker)
-        if self._config.now.spare_worker and isinstance(worker, ProcessWorker) and not len(self):
-            self._drop_spare()
-            spare = self._new(profile, disposable=True)
-            started = self._threads.submit(spare.call, Ping(), self._config.now.limits, None)
-            self._spare = _Spare(profile, spare, started)
+        self.start_spares([profile])
 
-    def _drop_spare(self) -> None:
-        if spare := self._spare:
-            self._spare = None
-            spare.worker.kill()
-            self._threads.submit(_close_after, spare.started, spare.worker)
+    def start_spares(self, profiles: Sequence[Profile]) -> None:
+        config = self._config.now
+        if config.spare_worker and config.isolation != "thread" and not len(self):
+            self._spares.start(profiles)
 
     def _new(
         self, profile: Profile, *, disposable: bool = False, lend_libraries: bool = False
@@ -207,7 +190,7 @@ class WorkerPool:
         self._threads.submit(worker.close)
 
     def retire_idle(self) -> None:
-        self._drop_spare()
+        self._spares.drop()
         for worker in list(self._idle):
             self._retire(worker)
 
@@ -216,9 +199,3 @@ class WorkerPool:
         self.retire_idle()
         for worker in self._busy:
             worker.kill()
-
-
-def _close_after(call: Future[m.Message], worker: Worker) -> None:
-    with contextlib.suppress(Exception):
-        call.result()
-    worker.close()

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -36,6 +37,12 @@ class Link:
         self._config = config
         self._counters = counters
         self._tasks = Tasks()
+        self._durations: deque[float] = deque(maxlen=32)  # of the latest calls
+
+    @property
+    def round_trip(self) -> float:
+        """In seconds. It is 0 during an outage, when every call fails at once."""
+        return 0 if self.problem else min(self._durations, default=0)
 
     async def call(self, operation: Operation[T], patience: float = 1) -> T:
         """Runs `operation` on the store for at most `patience` times the timeout.
@@ -60,9 +67,12 @@ class Link:
         # A task of its own, since to cancel a call can take as long as closing its connection.
         task = asyncio.create_task(operation(self._store))
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        began = time.monotonic()
         try:
             async with asyncio.timeout(self._config.timeout * patience):
-                return await asyncio.shield(task)
+                result = await asyncio.shield(task)
+            self._durations.append(time.monotonic() - began)
+            return result
         finally:
             task.cancel()
 

@@ -38,6 +38,7 @@ from compiled_daemon.store.remote.trails import Trails
 
 T = TypeVar("T")
 _AT_ONCE = 4  # transfers that a client waits for, and as many others
+_FAR_SECONDS = 0.003  # of a round trip
 _PATIENCE = 10  # times the timeout, for a write
 _REFUSAL_SECONDS = 10  # after which the server may have changed its mind
 
@@ -56,6 +57,7 @@ class Tier:
         self._secret = seal.find_secret(config)
         self._link = Link(stores.connect(config), config, counters, self._catch_up)
         self.uploads = Tasks()
+        self.lookups = Tasks()  # that may outlive their requests
         self._writes = Tasks()  # of leases
         self._leases = FleetLeases(self._link, config, self._writes)
         self.trails = Trails(self._read_trail, self._write_trail, self._read_ahead)
@@ -72,6 +74,15 @@ class Tier:
     def status(self) -> str:
         problem = self._link.problem
         return f"{self._link.name}: {problem}" if problem else self._refusing() or "ok"
+
+    @property
+    def round_trip(self) -> float:
+        return self._link.round_trip
+
+    @property
+    def is_far(self) -> bool:
+        """Whether a few round trips would be a notable part of a short build."""
+        return self.round_trip > _FAR_SECONDS
 
     def problem_since(self, since: float) -> str:
         """Returns why the tier does not work, or else what it has refused since that time."""
@@ -365,6 +376,7 @@ class Tier:
         await self.uploads.cancel()
         await self._writes.finish()
         await self._leases.tasks.cancel()
+        await self.lookups.cancel()
         await self.trails.tasks.cancel()
         await self._link.close()
 

@@ -75,6 +75,9 @@ class Trails:
             step = Step(meta.digest, _SMALL if entry.large else entry.size)
             self._run[request] = [Step(request, _SMALL), step] if meta.listed_under else [step]
 
+    def foresees(self, digest: str) -> bool:
+        return digest in self._foreseen
+
     async def take(self, name: str) -> bytes | None:
         """Returns the sealed value if it was fetched ahead. A second call gets nothing."""
         fetched = self._fetched.get(name)
