@@ -10,17 +10,24 @@ from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.handlers.status import Status
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.store.database.totals import Totals
+from compiled_daemon.store.remote.tier import Tier
 
 
 class ServiceHandlers:
     """Reports on the daemon, and stops it."""
 
     def __init__(
-        self, status: Status, totals: Totals, inventory: Inventory, shutdown: Shutdown
+        self,
+        status: Status,
+        totals: Totals,
+        inventory: Inventory,
+        tier: Tier | None,
+        shutdown: Shutdown,
     ) -> None:
         self._status = status
         self._totals = totals
         self._inventory = inventory
+        self._tier = tier
         self._shutdown = shutdown
 
     async def stats(self, caller: Caller, request: m.GetStats) -> m.Stats:
@@ -45,6 +52,8 @@ class ServiceHandlers:
     async def prepare(self, caller: Caller, request: m.Prepare) -> m.Done:
         if caller.trusted:
             self._inventory.expect_builds(request.environment, request.skip)
+            if self._tier:
+                self._tier.connect_ahead()
         return m.Done()
 
     async def stop(self, caller: Caller, request: m.Stop) -> m.Done:

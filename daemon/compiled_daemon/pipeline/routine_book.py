@@ -15,12 +15,16 @@ class RoutineBook:
     def __init__(self, config: LiveConfig) -> None:
         self._config = config
         self._client_routines: LRUCache[tuple[int, str], Routine] = LRUCache(8192)  # by user
-        self._load()
-        config.follow(self._load)
+        self._loaded: dict[str, Routine] = {}
+        config.follow(self._loaded.clear)
 
-    def _load(self) -> None:
-        every = *configs.catalogue(), *self._config.now.routines
-        self._routines = {each.name: each for each in every}
+    @property
+    def _routines(self) -> dict[str, Routine]:
+        """They are read at first use, which a daemon in a container may never come to."""
+        if not self._loaded:
+            every = *configs.catalogue(), *self._config.now.routines
+            self._loaded.update((each.name, each) for each in every)
+        return self._loaded
 
     def add(self, caller: Caller, routine: Routine) -> None:
         """For this user, the routine wins over the daemon's own of that name."""

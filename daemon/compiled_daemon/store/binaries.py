@@ -120,6 +120,13 @@ class Binaries:
         disks = self._disks(digest)
         return await look_up(lambda: any(disk.size_of(digest) is not None for disk in disks))
 
+    async def lacking(self, names: Iterable[str]) -> list[str]:
+        """Returns those that are neither an entry nor a list on disk."""
+        disks = {name: self._disks(name) for name in names}
+        return await look_up(
+            lambda: [n for n in disks if not any(d.has(n) or d.index.read(n) for d in disks[n])]
+        )
+
     async def last_use(self, digest: str) -> float | None:
         """Returns None unless it is in the writable store, since no other can note a use."""
         return await asyncio.to_thread(self.disk.last_use, digest)

@@ -115,11 +115,12 @@ def _open(path: Path, migrations: Sequence[str], durable: bool) -> sqlite3.Conne
     connection = sqlite3.connect(path, timeout=10, check_same_thread=False, isolation_level=None)
     try:
         _check_version(connection, migrations)
+        # This goes first, since the next two write to a new file.
+        connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         if not durable:
             connection.execute("PRAGMA auto_vacuum = FULL")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA journal_size_limit = 4194304")
-        connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         _migrate(connection, migrations)
     except BaseException:
         connection.close()

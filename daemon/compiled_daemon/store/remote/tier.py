@@ -120,6 +120,16 @@ class Tier:
         else:
             self._catch_up()
 
+    def connect_ahead(self) -> None:
+        """A first build reads an entry and a trail at once, so it needs a second connection."""
+
+        async def look() -> None:
+            with contextlib.suppress(UnavailableError):
+                await self._link.call(lambda store: store.exists(self._key("trail", "0" * 64)))
+
+        for _ in range(2):
+            self.lookups.start(look())
+
     def _catch_up(self) -> None:
         """Uploads what was built while the store was away."""
 
@@ -185,8 +195,7 @@ class Tier:
 
     async def _read_ahead(self, names: Sequence[str]) -> dict[str, bytes]:
         """Returns the sealed values of those entries and lists that only the store has."""
-        here, renew = self._binaries, self._may_renew()
-        names = [n for n in names if not (await here.on_disk(n) or await here.listed_under(n))]
+        names, renew = await self._binaries.lacking(names), self._may_renew()
         keys = [self._key("entry", each) for each in names]
         with contextlib.suppress(UnavailableError, TimeoutError):
             values = await self._in_turn(lambda s: s.read_many(keys, renew=renew), urgent=True)

@@ -57,7 +57,9 @@ class Redis(Store):
         self._config = config
         self._refusal, self._denial = redis.ResponseError, redis.AuthenticationError
         self._expiry = ("PX", _milliseconds(config.expiry)) if config.expiry else ()
-        options: dict[str, Any] = {}
+        # To tell the server the library's name would cost each new connection a round trip.
+        names = ["driver_info"] if hasattr(redis, "DriverInfo") else ["lib_name", "lib_version"]
+        options: dict[str, Any] = dict.fromkeys(names)
         if config.password_file:
             options["password"] = os.fsdecode(read_secret(config.password_file))
         query = parse_qsl(url.query)
