@@ -8,7 +8,19 @@ from pathlib import Path
 
 import compiled
 import compiled_daemon
-from benchmarks import applications, cold, daemon, far, fleet, large, nvcc, nvrtc, trees, warm
+from benchmarks import (
+    applications,
+    cold,
+    daemon,
+    far,
+    first,
+    fleet,
+    large,
+    nvcc,
+    nvrtc,
+    trees,
+    warm,
+)
 from benchmarks.lab import Lab, UnavailableError
 
 ALL = {
@@ -20,7 +32,7 @@ ALL = {
         *(applications.triton, applications.torch_compile),
         *(applications.tinygrad, applications.opencv),
         *(nvrtc.nvrtc, nvcc.nvcc, trees.headers, trees.hashcat, large.large),
-        *(fleet.fleet, far.far),
+        *(fleet.fleet, far.far, first.first_cupy, first.first_opencl, trees.header_search),
     )
 }
 

@@ -1,14 +1,13 @@
 """A pod whose store is 30 ms away, and an application that makes 100 short NVRTC builds."""
 
 import contextlib
-import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.lab import Row, in_turns
+from benchmarks.containers import Container
+from benchmarks.lab import Row
 from tests.servers import S3, Redis, from_afar
 from tests.support import write
 
@@ -31,40 +30,31 @@ HEADER = """template <int N> __device__ void fill(float *out) {
 }"""
 
 
-def _on(lab, name, far):
-    def run(*before, **variables):
-        folder = tempfile.mkdtemp(dir=lab.folder)
-        home = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"), folder)
-        given = os.environ | home | variables | {"COMPILED_AUTOSTART": "1"}
-        given["CUDA_CACHE_DISABLE"] = "1"
+def _on(lab, name, store):
+    container = Container(lab.folder, CUDA_CACHE_DISABLE=1)
+    command = sys.executable, "-c", APPLICATION
 
-        def call(*command):
-            return subprocess.check_output([sys.executable, *command], env=given, cwd=lab.folder)
+    def one_round(far):
+        far = far | {"COMPILED_REMOTE_PREFIX": os.urandom(4).hex()}
+        direct, counts = container.seconds_directly(*command), [store.operations()]
+        pods = []
+        for hits in 0, BUILDS:
+            pods.append(
+                container.seconds_as_pod(*command, hits=hits, compiles=BUILDS - hits, **far)
+            )
+            counts.append(store.operations())
+        return direct, *pods, counts[1] - counts[0], counts[2] - counts[1]
 
-        try:
-            return float(call(*before, "-c", APPLICATION))
-        finally:
-            if before:
-                call("-m", "compiled", "stop")
-
-    def pod(compiles):
-        prefixes.append(os.urandom(4).hex() if compiles else prefixes[-1])
-        summary = lab.folder / "summary"
-        before = "-m", "compiled", "run", "--summary-file", summary, "--", sys.executable
-        seconds = run(*before, **far, COMPILED_REMOTE_PREFIX=prefixes[-1])
-        counts = json.loads(summary.read_text())
-        assert (counts["compiles"], counts["hits"]) == (compiles, BUILDS - compiles), counts
-        return seconds
-
-    prefixes = []
-    direct, first, later = in_turns(min(lab.repeats, 3), run, lambda: pod(BUILDS), lambda: pod(0))
+    with from_afar(store, FAR) as far:
+        rounds = [one_round(far) for _ in range(min(lab.repeats, 3))]
+    direct, first, later, *operations = map(list, zip(*rounds, strict=True))
     yield Row(f"{name}, the first pod", "no cache", first, direct)
     yield Row(f"{name}, a later pod", "no cache", later, direct)
+    yield Row(f"{name}, a later pod", "the first", *operations[::-1], "operations")
 
 
 def far(lab):
     write(lab.folder / "fill.h", HEADER)
     for kind in Redis, S3:
-        store = kind(Path(tempfile.mkdtemp(dir=lab.folder)))
-        with contextlib.closing(store), from_afar(store, FAR) as variables:
-            yield from _on(lab, kind.__name__, variables)
+        with contextlib.closing(kind(Path(tempfile.mkdtemp(dir=lab.folder)))) as store:
+            yield from _on(lab, kind.__name__, store)

@@ -9,8 +9,6 @@ import compileall
 import contextlib
 import json
 import os
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +20,7 @@ import pytest
 
 import compiled
 import compiled_daemon
+from benchmarks.containers import COMPILED, Container
 from tests.servers import Redis, from_afar
 from tests.support import ROOT
 
@@ -44,7 +43,6 @@ PROGRAMS = {
 }
 # Autotuning picks among kernels by timing them, which changes the order of sums.
 AUTOTUNED = "torch_compile", "torch_convnet", "torch_flex", "jax_flax", "jax_numpyro"
-COMPILED = sys.executable, "-m", "compiled"
 
 
 class Run(NamedTuple):
@@ -55,55 +53,39 @@ class Run(NamedTuple):
     summary: dict | None
 
 
-class Container:
-    """Each time that it is emptied, it is a new container with the same paths."""
-
+class Workload:
     def __init__(self, folder, name):
-        self.name, self.home = name, Path(tempfile.mkdtemp(dir=folder))
-        self.variables = dict.fromkeys(("HOME", "TMPDIR", "XDG_RUNTIME_DIR"), self.home)
-        self.variables |= {"XDG_CACHE_HOME": self.home / "cache", "OPENBLAS_NUM_THREADS": 1}
-        self.variables["BUILT"] = os.environ.get("BUILT", folder)
-        self.variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several runs share the GPU.
-        # JAX's own cache is off unless it is given a folder, and then skips short compiles.
-        self.own_caches = {
-            "JAX_COMPILATION_CACHE_DIR": self.home / "cache/jax",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+        self.command = sys.executable, ROOT / "tests/programs/workloads.py", name
+        # Several runs share the GPU, so JAX must not take all its memory.
+        variables = {
+            "BUILT": os.environ.get("BUILT", folder),
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
-
-    def empty(self):
-        shutil.rmtree(self.home)
-        (self.home / "cache").mkdir(parents=True)  # Without it, PyTorch turns its cache off.
-        return self
-
-    def _call(self, command, variables):
-        given = {name: str(value) for name, value in (self.variables | variables).items()}
-        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
-        done = subprocess.run(command, env=os.environ | given, **options)
-        if done.returncode:
-            raise RuntimeError(done.stderr[-3000:])
-        return done.stdout
+        self.container = Container(folder, **variables)
 
     def run(self, store=None):
         """With the variables of a store, it runs under `compiled run`."""
-        command = [sys.executable, ROOT / "tests/programs/workloads.py", self.name]
-        file = self.home / f"summary-{os.urandom(4).hex()}"
-        began = time.perf_counter()
-        before = [*COMPILED, "run", "--summary-file", file, "--"] if store else []
-        numbers = self._call([*before, *command], store or self.own_caches).splitlines()[-1].split()
-        whole, (seconds, cpu, *results) = time.perf_counter() - began, map(float, numbers)
-        return Run(seconds, whole, cpu, results, json.loads(file.read_text()) if store else None)
+        container, began = self.container, time.perf_counter()
+        if store:
+            said, summary = container.serve(*self.command, **store)
+        else:
+            # JAX's own cache is off unless it is given a folder, and then skips short compiles.
+            own_cache = {
+                "JAX_COMPILATION_CACHE_DIR": container.home / "cache/jax",
+                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+            }
+            said, summary = container.call(*self.command, **own_cache), None
+        seconds, cpu, *results = map(float, said.splitlines()[-1].split())
+        return Run(seconds, time.perf_counter() - began, cpu, results, summary)
 
     def pod(self, store, count=1):
-        """Returns the runs, and the daemon's stats with its latest misses."""
-        self.empty()
+        """Returns the runs, and the daemon's latest misses."""
+        container = self.container.empty()
         try:
             runs = side_by_side(*[lambda: self.run(store)] * count)
-            stats = json.loads(self._call([*COMPILED, "stats", "--json"], store))
-            return runs, stats | {
-                "why": json.loads(self._call([*COMPILED, "why", "--json"], store))
-            }
+            return runs, json.loads(container.call(*COMPILED, "why", "--json", **store))
         finally:
-            self._call([*COMPILED, "stop"], store)
+            container.stop()
 
 
 def side_by_side(*functions):
@@ -112,18 +94,19 @@ def side_by_side(*functions):
 
 
 def measure(folder, name, with_herd):
-    direct, served = Container(folder, name).empty(), Container(folder, name)
+    direct, served = Workload(folder, name), Workload(folder, name)
     with contextlib.closing(Redis(folder)) as redis, from_afar(redis, FAR) as far:
         near = far | {"COMPILED_REMOTE_URL": redis.url}
-        cold, ((first,), alone) = side_by_side(direct.run, lambda: served.pod(near))
-        warm, ((pod,), stats) = side_by_side(direct.run, lambda: served.pod(near))
+        cold, ((first,), _) = side_by_side(direct.run, lambda: served.pod(near))
+        warm, ((pod,), why) = side_by_side(direct.run, lambda: served.pod(near))
         (distant,), _ = served.pod(far)
         runs = {"cold": cold, "warm": warm, "first pod": first, "pod": pod, "far pod": distant}
-        row = {what: each._asdict() for what, each in runs.items()} | {"why": stats["why"]}
+        row = {what: each._asdict() for what, each in runs.items()} | {"why": why}
         if with_herd:
-            herd, together = served.pod(near | {"COMPILED_REMOTE_PREFIX": "herd"}, HERD)
-            row["herd"] = together["seconds_compiling"] / alone["seconds_compiling"]
-            row["herd CPU"] = sum(each.cpu for each in herd) / cold.cpu
+            herd, _ = served.pod(near | {"COMPILED_REMOTE_PREFIX": "herd"}, HERD)
+            # Their CPU time beyond that of warm runs. A worker's would not be counted.
+            row["herd"] = sum(each.cpu - warm.cpu for each in herd) / (cold.cpu - warm.cpu)
+            row["herd runs"] = [each._asdict() for each in herd]
     expected = pytest.approx(cold.results, rel=1e-3 if name in AUTOTUNED else 0)
     return row | {"same results": all(each.results == expected for each in runs.values())}
 

@@ -5,7 +5,7 @@ import itertools
 import shutil
 import sys
 
-from benchmarks.lab import Row, UnavailableError, in_turns, settle, timed
+from benchmarks.lab import Row, UnavailableError, cpu_seconds, in_turns, settle, timed
 from tests import trees
 
 FIRST_REQUEST = """
@@ -16,6 +16,23 @@ tree = trees.cupy()
 options, started = tree.options(), time.perf_counter()
 assert compiled.Client(fallback=False).compile(tree.source, options, "cuda", arch="sm_90").binary
 print(time.perf_counter() - started)
+"""
+HEADER_SEARCH = """
+import time
+from cuda.bindings import nvrtc
+source = b"".join(b'#include "%d.h"\\n' % n for n in range(24)) + b"__global__ void k() {}"
+line = b"template <class T> __device__ T f%d_%d(T x) { return x + 1; }\\n"
+nvrtc.nvrtcVersion()
+names, texts, began = [], [], time.process_time()
+while True:
+    _, program = nvrtc.nvrtcCreateProgram(source, b"k.cu", len(names), texts, names)
+    if not nvrtc.nvrtcCompileProgram(program, 1, [b"-arch=sm_90"])[0]:
+        break
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    names.append(bytes(log).split(b'"')[1])
+    texts.append(b"".join(line % (len(names), n) for n in range(300)))
+print(time.process_time() - began)
 """
 
 
@@ -52,6 +69,27 @@ def headers(lab):
     yield Row("The same, a later request", "its compile", later, compiles)
     yield Row("Miss on CuPy's headers", "a direct build", miss, compiles)
     yield Row("The same, in a tree that is new to the daemon", "a direct build", unknown, compiles)
+
+
+def header_search(lab):
+    """As Jitify does, it learns the name of each header from the log of a compile that fails."""
+    daemon, command = lab.daemon(CUDA_CACHE_DISABLE=1), (sys.executable, "-c", HEADER_SEARCH)
+
+    def served(is_cold):
+        if is_cold:
+            daemon.client.clear()
+        before = cpu_seconds(daemon)
+        return float(daemon.serve(*command).stdout) + cpu_seconds(daemon) - before
+
+    served(True)
+    direct, cold, warm = in_turns(
+        lab.repeats,
+        lambda: float(daemon.direct(*command).stdout),
+        lambda: served(True),
+        lambda: served(False),
+    )
+    yield Row("24 headers found by failing compiles, all CPU time, cold", "direct", cold, direct)
+    yield Row("The same, warm", "direct", warm, direct)
 
 
 def hashcat(lab):

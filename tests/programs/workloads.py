@@ -48,6 +48,15 @@ def cupy():
     ]
 
 
+def cupy_short():
+    """A script of two kernels."""
+    import cupy as cp
+    import numpy as np
+
+    values = cp.asarray(np.arange(1024.0))
+    return lambda: [float((cp.sin(values) + values).get().sum())]
+
+
 def torch_special():
     """Special functions, which PyTorch compiles with NVRTC, in two precisions."""
     import torch
