@@ -1,4 +1,7 @@
-"""Gets a daemon and its workers ready while the command of `compiled run` does its imports."""
+"""Gets a daemon and its workers ready while the command of `compiled run` does its imports.
+
+Nothing here reports a failure, which the first build will meet again.
+"""
 
 from __future__ import annotations
 
@@ -7,61 +10,98 @@ import os
 
 from compiled.base import settings
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from compiled.protocol.messages import Request
+
 
 def _may_start() -> bool:
     return settings.autostart() and settings.client_socket_path() != settings.SYSTEM_SOCKET
 
 
-def get_ready() -> None:
-    """It says nothing of a failure, which the first build will meet again and report."""
-    import threading
-
+def start_daemon() -> bool:
+    """Returns whether this call has started one."""
     from compiled.client.transport import autostart
     from compiled.errors import CompiledError
 
-    def start() -> None:
-        with contextlib.suppress(CompiledError, OSError):
-            autostart.start(settings.socket_path(), None)
+    with contextlib.suppress(CompiledError, OSError):
+        return _may_start() and autostart.start(settings.socket_path(), None)
+    return False
 
-    if not _may_start():
-        return
-    (starting := threading.Thread(target=start)).start()
-    from compiled.client import calls
+
+def start_workers(command: Sequence[str]) -> None:
     from compiled.client.runner import Runner
+    from compiled.client.steps import Ask
+    from compiled.errors import CompiledError
+
+    with contextlib.suppress(CompiledError, OSError), Runner() as client:
+        client.run(Ask([each], may_start=False) for each in _requests(command))
+
+
+def _requests(command: Sequence[str]) -> Iterator[Request]:
+    """Neither takes GPU memory: NVRTC needs no driver, and a spare worker loads none."""
+    from compiled.client import variables
+    from compiled.compilers.cuda import BACKEND, installation
     from compiled.protocol import messages as m
+    from compiled.protocol.records import LoadedFile
 
-    request = m.Prepare(environment=calls.environment(), skip=tuple(settings.skipped()))
-    starting.join()
-    with contextlib.suppress(CompiledError), Runner() as client:
-        client.run(calls.ask(request, m.Done, may_start=False))
+    if not settings.is_skipped("nvrtc") and (nvrtc := installation.library(_packages_of(command))):
+        # For this build, which is not kept, the daemon hashes the library and a worker loads it.
+        yield m.Build(
+            b"",
+            backend="cuda",
+            verbatim=(LoadedFile.at(os.path.realpath(nvrtc.path)),),
+            trial=True,
+            environment=variables.beginning_with(BACKEND.variables),
+        )
+    from compiled.compilers.opencl.environment import names_a_driver
+
+    environment = variables.environment("opencl")
+    if not settings.is_skipped("opencl") and names_a_driver(environment):
+        yield m.StartSpare(environment=environment)
 
 
-def get_ready_in_background() -> None:
-    """The work is done by a process that is no child of the command, and has none of its files.
+def _packages_of(command: Sequence[str]) -> list[str]:
+    """Guesses where the command's Python has its packages. A wrong guess costs only time."""
+    import glob
+    import shutil
+
+    folders = [each for each in os.environ.get("PYTHONPATH", "").split(":") if each]
+    for program in filter(None, map(shutil.which, (command[0], "python3"))):
+        prefix = glob.escape(os.path.dirname(os.path.dirname(os.path.abspath(program))))
+        for place in prefix, os.path.join(prefix, "local"):
+            folders += glob.glob(f"{place}/lib/python3*/*-packages")
+    return folders
+
+
+def detach(command: Sequence[str]) -> None:
+    """Does all this in a process that is no child of the command, and has none of its files.
 
     With only one CPU it would delay the command, so the daemon then starts at the first build.
     """
     if len(os.sched_getaffinity(0)) < 2 or not _may_start() or settings.socket_path().exists():
         return
     with contextlib.suppress(OSError):  # There may be a limit on processes, or SIGCHLD be ignored.
-        command = os.getpid()
+        parent = os.getpid()
         if child := os.fork():
             os.waitpid(child, 0)
             return
         try:
             os.setsid()
             if not os.fork():
-                _get_ready_for(command)
+                _start_beside(parent, command)
         finally:
             os._exit(0)
 
 
-def _get_ready_for(command: int) -> None:
+def _start_beside(process: int, command: Sequence[str]) -> None:
     os.closerange(0, os.sysconf("SC_OPEN_MAX"))
     for _ in "stdin", "stdout", "stderr":
         os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     import compiled.client.transport.autostart  # noqa: F401
 
-    # A command that has ended during that import gets no daemon. This raises for such a one.
-    os.kill(command, 0)
-    get_ready()
+    os.kill(process, 0)  # This raises for a command that has ended already, and needs no daemon.
+    if start_daemon():
+        start_workers(command)

@@ -71,7 +71,7 @@ def run(
             warn(f"nothing will be cached: {trouble}")
             variables[b"COMPILED_AUTOSTART"] = b"0"  # Each process would try in vain, and warn.
     if is_on and not has_tier and variables.get(b"COMPILED_AUTOSTART") != b"0":
-        early_start.get_ready_in_background()
+        early_start.detach(command)
     must_finish = has_tier or (is_on and os.getpid() == 1)
     if not (must_finish or summary or summary_file):
         process.become(command, variables)
@@ -82,8 +82,10 @@ def run(
 
     # These two run in another process.
     def look() -> None:
-        if has_tier:
-            early_start.get_ready()
+        if has_tier and not strict and early_start.start_daemon():
+            import threading
+
+            threading.Thread(target=early_start.start_workers, args=[command], daemon=True).start()
         from compiled.cli import attendant
 
         os.environ.update({"COMPILED_TALLY": account} if account else {})

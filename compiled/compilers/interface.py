@@ -105,11 +105,6 @@ class Identity(ABC):
         """Paths, besides each device's files, whose change can mean another driver."""
         return [b"/etc/ld.so.cache"]
 
-    def likely_environment(self, environment: Environment) -> Environment | None:
-        """Returns that of the worker for an unmodified application with these variables, or None
-        if it probably has no such compiler."""
-        return None
-
     def has_hardware(self) -> bool:
         """False if a quick look shows that `devices` would find none."""
         return True

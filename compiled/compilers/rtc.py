@@ -144,10 +144,6 @@ class RuntimeCompiler(Backend):
         dropped = self.selecting_variables + self.toolkit_variables
         return (*(item for item in environment if not item.startswith(dropped)), self.verbatim_item)
 
-    def likely_environment(self, environment: Environment) -> Environment | None:
-        is_there = self.has_hardware() or self.callers_library(environment)
-        return self.relevant(self.for_verbatim(environment)) if is_there else None
-
     def verbatim_words(self, given: Sequence[bytes], environment: Environment) -> Sequence[bytes]:
         """Returns an application's options, with those that its variables stand for."""
         return given

@@ -214,10 +214,10 @@ class Stop(Request, frozen=True):
     pass
 
 
-class Prepare(Request, frozen=True):
-    """A command with this environment has begun, and may soon build."""
+class StartSpare(Request, frozen=True):
+    """Start a worker that loads no driver yet, since builds with this environment may come."""
 
-    skip: tuple[str, ...] = ()  # the compilers that it leaves alone
+    backend: str = "opencl"
 
 
 class CheckRemote(Request, frozen=True):

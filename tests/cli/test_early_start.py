@@ -34,19 +34,19 @@ def begin(daemon, *command, before=(), **variables):
     return process
 
 
-def spares(daemon, count):
+def workers(daemon, count):
     wait_until(lambda: sockets.answers(daemon.socket) and len(daemon.workers()) == count)
     wait_until(lambda: all(map(idle, daemon.workers())))
     return daemon.workers()
 
 
-def test_spare_workers_load_no_compiler_and_take_the_first_builds(absent):
+def test_workers_load_no_driver_and_take_the_first_builds(absent):
     arguments = *CALLERS, "ctypes", PLAIN, "k.cu", "-arch=sm_90"
-    given = {"NVRTC": nvrtc(), "COMPILED_SKIP": "hiprtc"}
+    given = {"NVRTC": nvrtc(), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with begin(absent, *arguments, **given) as process:
-        for worker in spares(absent, 2):
-            mapped = Path(f"/proc/{worker}/maps").read_text()
-            assert not [each for each in ("libnvrtc", "libcuda.", "libpocl") if each in mapped]
+        mapped = "".join(Path(f"/proc/{each}/maps").read_text() for each in workers(absent, 2))
+        assert str(nvrtc()) in mapped and "libcuda." not in mapped and "libpocl" not in mapped
+        assert absent.counted("requests", "compiles") == (0, 0)
         assert not Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
         said = process.communicate()[0]  # It would hang if the daemon had the command's pipe.
     assert said == absent.direct(*arguments, **given).stdout
@@ -55,8 +55,8 @@ def test_spare_workers_load_no_compiler_and_take_the_first_builds(absent):
 
 
 def test_no_worker_starts_for_a_compiler_that_is_skipped(absent):
-    with begin(absent, "true", COMPILED_SKIP="nvrtc,hiprtc"):
-        (worker,) = spares(absent, 1)
+    with begin(absent, "true", COMPILED_SKIP="nvrtc"):
+        (worker,) = workers(absent, 1)
         assert b"\0opencl\0" in Path(f"/proc/{worker}/cmdline").read_bytes()
 
 

@@ -20,14 +20,15 @@ CURE = "install it with: pip install 'compiled-daemon[cuda]', or '[cuda12]' for 
 _VARIABLES = ("CONDA_PREFIX", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
 
 
-def library() -> LoadedFile | None:
-    """Returns the NVRTC that this process would load."""
-    path = _search(tuple(sys.path), *(os.environ.get(name, "") for name in _VARIABLES))
+def library(packages: Sequence[str] | None = None) -> LoadedFile | None:
+    """Returns the NVRTC that this process would load, or a Python with these `packages`."""
+    folders = tuple(sys.path if packages is None else packages)
+    path = _search(folders, *(os.environ.get(name, "") for name in _VARIABLES))
     if path and (file := LoadedFile.at(path)).size >= 0:
         return file
     if path:
         _search.cache_clear()
-        return library()
+        return library(packages)
     return None
 
 

@@ -39,12 +39,6 @@ class OpenCL(Backend):
     def relevant(self, environment: Environment) -> Environment:
         return rules.relevant(environment)
 
-    def likely_environment(self, environment: Environment) -> Environment | None:
-        relevant = self.relevant(environment)
-        names_a_driver = any(each.startswith(b"OCL_ICD_") for each in relevant)
-        has_driver = any(each.endswith(b".icd") for each in rules.icd_files(relevant))
-        return relevant if names_a_driver or has_driver else None
-
     def steering(self, device: Device, environment: Environment) -> Environment:
         return rules.steering(_family(device), device.type == "cpu", environment)
 

@@ -109,3 +109,9 @@ def icd_files(environment: Environment) -> list[bytes]:
         folders.append(home + b"/.libs")
     found = (file for each in folders for file in glob.glob(glob.escape(each) + b"/*.icd"))
     return [*folders, *sorted(found)]
+
+
+def names_a_driver(environment: Environment) -> bool:
+    """Whether the loader would find one to try."""
+    is_named = any(each.startswith(b"OCL_ICD_") for each in environment)
+    return is_named or any(each.endswith(b".icd") for each in icd_files(environment))

@@ -11,7 +11,6 @@ import msgspec
 from cachetools import LRUCache
 
 from compiled import compilers
-from compiled.base.settings import compiler_of
 from compiled.base.text import last_line
 from compiled.compilers import selectors
 from compiled.compilers.interface import Backend, Environment
@@ -257,20 +256,10 @@ class Inventory:
         if len(self._pool) < 2:
             await asyncio.gather(*calls, return_exceptions=True)
 
-    def expect_builds(self, environment: Environment, skipped: Sequence[str]) -> None:
-        """Starts a spare worker for each compiler that a command with these variables could use."""
-        skipped = *skipped, *self._config.now.skip
-        # OpenCL's is the last, since it takes the longest to start.
-        backends = [
-            compilers.get(n) for n in compilers.names()[::-1] if compiler_of(n) not in skipped
-        ]
-        self._pool.start_spares(
-            [
-                Profile(each.name, variables, generation=self._generation)
-                for each in backends
-                if (variables := each.likely_environment(environment)) is not None
-            ]
-        )
+    def start_spare_worker(self, backend: Backend, environment: Environment) -> None:
+        if self._config.now.isolation != "thread":
+            relevant = backend.relevant(environment)
+            self._pool.start_spare(Profile(backend.name, relevant, generation=self._generation))
 
     async def refresh(self) -> None:
         """Notice a changed driver without waiting for a request."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compiled import compilers
 from compiled.base.text import encodable
 from compiled.compilers import selectors
 from compiled.protocol import messages as m
@@ -10,24 +11,17 @@ from compiled_daemon.devices.inventory import Inventory
 from compiled_daemon.handlers.status import Status
 from compiled_daemon.model.caller import Caller
 from compiled_daemon.store.database.totals import Totals
-from compiled_daemon.store.remote.tier import Tier
 
 
 class ServiceHandlers:
     """Reports on the daemon, and stops it."""
 
     def __init__(
-        self,
-        status: Status,
-        totals: Totals,
-        inventory: Inventory,
-        tier: Tier | None,
-        shutdown: Shutdown,
+        self, status: Status, totals: Totals, inventory: Inventory, shutdown: Shutdown
     ) -> None:
         self._status = status
         self._totals = totals
         self._inventory = inventory
-        self._tier = tier
         self._shutdown = shutdown
 
     async def stats(self, caller: Caller, request: m.GetStats) -> m.Stats:
@@ -49,11 +43,9 @@ class ServiceHandlers:
         problems = {name: encodable(error.message) for name, error in errors.items()}
         return m.Devices(tuple(selectors.select(found, request.selector)), problems=problems)
 
-    async def prepare(self, caller: Caller, request: m.Prepare) -> m.Done:
-        if caller.trusted:
-            self._inventory.expect_builds(request.environment, request.skip)
-            if self._tier:
-                self._tier.connect_ahead()
+    async def start_spare(self, caller: Caller, request: m.StartSpare) -> m.Done:
+        caller.require_trust("start a spare worker")
+        self._inventory.start_spare_worker(compilers.get(request.backend), request.environment)
         return m.Done()
 
     async def stop(self, caller: Caller, request: m.Stop) -> m.Done:

@@ -111,6 +111,8 @@ class Lifecycle:
         watches.start(self._parts.recorded.follow_drivers(at_start=not self._arguments.on_demand))
         if self._parts.tier:
             watches.start(self._parts.tier.check())
+            if self._arguments.on_demand:
+                watches.start(self._parts.tier.connect_ahead())
         watches.start(self._server.drop_stalled())
         self._notifier.send("READY=1")
         reporting = asyncio.create_task(self._report())

@@ -162,7 +162,7 @@ class Parts:
         pinning = PinHandlers(inventory, planner, builder, misses, binaries, pins)
         exports = ExportHandler(config, inventory, routines, user_data, binaries, recipes, filler)
         imports = ImportHandler(config, folders, inventory, user_data, binaries, recipes)
-        service = ServiceHandlers(self.status, totals, inventory, tier, self.shutdown)
+        service = ServiceHandlers(self.status, totals, inventory, self.shutdown)
         makers = Makers(config, MakerLeases(), queues, misses, counters, self.shutdown)
         digests = FileDigests()
         made = MadeHandlers(pipeline, makers, binaries, digests)
@@ -206,7 +206,7 @@ class Parts:
             m.ZeroStats: service.zero_stats,
             m.GetSettings: service.settings,
             m.GetDevices: service.devices,
-            m.Prepare: service.prepare,
+            m.StartSpare: service.start_spare,
             m.Stop: service.stop,
             m.CheckRemote: leaving.check_remote,
             m.Flush: leaving.flush,

@@ -42,7 +42,6 @@ class Compiler:
     def answer(self, message: m.Message) -> m.Message:
         try:
             if isinstance(message, Ping):
-                os.environb.update(each.partition(b"=")[::2] for each in message.variables)
                 return m.Done()
             if isinstance(message, LearnClblast):
                 programs = self._backend.clblast_programs(message.device, message.options)

@@ -15,8 +15,6 @@ from compiled.protocol.records import Device
 class Ping(m.Message, frozen=True):
     """Answered by Done, once the worker has started."""
 
-    variables: tuple[bytes, ...] = ()  # NAME=value, for a spare worker to add to its own
-
 
 class Probe(m.Message, frozen=True):
     warm_up: bool = False  # after the answer, get ready for builds

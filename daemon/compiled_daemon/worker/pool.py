@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import shutil
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from compiled import compilers
 from compiled.base import settings
@@ -20,12 +21,21 @@ from compiled_daemon.base.live_config import LiveConfig
 from compiled_daemon.base.logs import log
 from compiled_daemon.model.target import Profile
 from compiled_daemon.worker.environment import search_path
+from compiled_daemon.worker.messages import Ping
 from compiled_daemon.worker.observer import Ask
-from compiled_daemon.worker.process import ProcessWorker, ThreadWorker, Worker, close_after
-from compiled_daemon.worker.spares import Spares
+from compiled_daemon.worker.process import ProcessWorker, ThreadWorker, Worker
 
 # After these, another worker may do better.
 _WORKERS_OWN = ("worker-stalled", "worker-lost")
+
+
+class _Spare(NamedTuple):
+    profile: Profile
+    worker: Worker
+    started: Future[m.Message]
+
+    def is_ready(self) -> bool:
+        return self.started.done() and not self.started.exception()
 
 
 class WorkerPool:
@@ -40,9 +50,7 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(4096, "executor")
         self._busy: set[Worker] = set()
         self._idle: dict[Worker, tuple[Profile, asyncio.TimerHandle]] = {}
-        self._spares = Spares(
-            lambda profile: self._new(profile, disposable=True), self._threads, config
-        )
+        self._spare: _Spare | None = None
         self._closed = False
         self._lends_libraries = False
         config.follow(self.retire_idle)
@@ -113,7 +121,7 @@ class WorkerPool:
             answer = await asyncio.wrap_future(call)
         except BaseException as error:
             worker.kill()
-            self._threads.submit(close_after, call, worker)
+            self._threads.submit(_close_after, call, worker)
             if isinstance(error, OSError | ProtocolError):
                 raise UnservableError(f"a worker was lost: {error}", reason="worker-lost") from None
             raise
@@ -136,18 +144,32 @@ class WorkerPool:
                 timer.cancel()
                 del self._idle[worker]
                 return worker
-        return self._spares.take(profile) or self._new(profile)
+        if (spare := self._spare) and spare.profile == profile and spare.is_ready():
+            self._spare = None
+            return spare.worker
+        return self._new(profile)
 
     def _rest(self, worker: Worker) -> None:
-        """The last idle worker makes way for a spare one, which holds no GPU memory."""
+        """The last idle worker makes way for a spare one."""
         profile = self._idle[worker][0]._replace(background=False)
         self._retire(worker)
-        self.start_spares([profile])
+        if isinstance(worker, ProcessWorker) and not len(self):
+            self.start_spare(profile)
 
-    def start_spares(self, profiles: Sequence[Profile]) -> None:
-        config = self._config.now
-        if config.spare_worker and config.isolation != "thread" and not len(self):
-            self._spares.start(profiles)
+    def start_spare(self, profile: Profile) -> None:
+        """It does its imports, which are most of a start, and loads no driver, which holds GPU
+        memory."""
+        if self._config.now.spare_worker:
+            self._drop_spare()
+            spare = self._new(profile, disposable=True)
+            started = self._threads.submit(spare.call, Ping(), self._config.now.limits, None)
+            self._spare = _Spare(profile, spare, started)
+
+    def _drop_spare(self) -> None:
+        if spare := self._spare:
+            self._spare = None
+            spare.worker.kill()
+            self._threads.submit(_close_after, spare.started, spare.worker)
 
     def _new(
         self, profile: Profile, *, disposable: bool = False, lend_libraries: bool = False
@@ -190,7 +212,7 @@ class WorkerPool:
         self._threads.submit(worker.close)
 
     def retire_idle(self) -> None:
-        self._spares.drop()
+        self._drop_spare()
         for worker in list(self._idle):
             self._retire(worker)
 
@@ -199,3 +221,9 @@ class WorkerPool:
         self.retire_idle()
         for worker in self._busy:
             worker.kill()
+
+
+def _close_after(call: Future[m.Message], worker: Worker) -> None:
+    with contextlib.suppress(Exception):
+        call.result()
+    worker.close()

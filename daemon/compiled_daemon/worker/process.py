@@ -14,7 +14,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -40,12 +39,6 @@ class Worker(Protocol):
     def worn_out(self, limits: Limits) -> bool: ...
     def kill(self) -> None: ...
     def close(self) -> None: ...
-
-
-def close_after(call: Future[m.Message], worker: Worker) -> None:
-    with contextlib.suppress(Exception):
-        call.result()
-    worker.close()
 
 
 class ProcessWorker:

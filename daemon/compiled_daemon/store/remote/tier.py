@@ -120,15 +120,11 @@ class Tier:
         else:
             self._catch_up()
 
-    def connect_ahead(self) -> None:
-        """A first build reads an entry and a trail at once, so it needs a second connection."""
-
-        async def look() -> None:
-            with contextlib.suppress(UnavailableError):
-                await self._link.call(lambda store: store.exists(self._key("trail", "0" * 64)))
-
-        for _ in range(2):
-            self.lookups.start(look())
+    async def connect_ahead(self) -> None:
+        """Opens a second connection beside that of `check`, since a first build reads an entry and
+        a trail at once."""
+        with contextlib.suppress(UnavailableError):
+            await self._link.call(lambda store: store.exists(self._key("trail", "0" * 64)))
 
     def _catch_up(self) -> None:
         """Uploads what was built while the store was away."""
