@@ -60,6 +60,7 @@ class Workload:
         variables = {
             "BUILT": os.environ.get("BUILT", folder),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "OMP_NUM_THREADS": 1,  # Idle threads would spin, and count as CPU time.
         }
         self.container = Container(folder, **variables)
 
@@ -103,10 +104,11 @@ def measure(folder, name, with_herd):
         runs = {"cold": cold, "warm": warm, "first pod": first, "pod": pod, "far pod": distant}
         row = {what: each._asdict() for what, each in runs.items()} | {"why": why}
         if with_herd:
-            herd, _ = served.pod(near | {"COMPILED_REMOTE_PREFIX": "herd"}, HERD)
-            # Their CPU time beyond that of warm runs. A worker's would not be counted.
-            row["herd"] = sum(each.cpu - warm.cpu for each in herd) / (cold.cpu - warm.cpu)
-            row["herd runs"] = [each._asdict() for each in herd]
+            # Their CPU time, beyond that of as many that hit. A worker's is not counted.
+            herds = [served.pod(near | {"COMPILED_REMOTE_PREFIX": "herd"}, HERD)[0] for _ in "ab"]
+            missing, hitting = (sum(each.cpu for each in herd) for herd in herds)
+            row["herd"] = (missing - hitting) / (cold.cpu - warm.cpu)
+            row["herd runs"] = [each._asdict() for herd in herds for each in herd]
     expected = pytest.approx(cold.results, rel=1e-3 if name in AUTOTUNED else 0)
     return row | {"same results": all(each.results == expected for each in runs.values())}
 

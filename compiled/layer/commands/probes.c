@@ -10,7 +10,7 @@
 #include "../common/files.h"
 #include "commands.h"
 
-enum { CERTAIN = 1, HAS_TEXT = 2, HOLDS_NEEDLE = 4 };
+enum { CERTAIN = 1, HAS_TEXT = 2, HOLDS_NEEDLE = 4, MOST_BYTES_OF_LINES = 4 << 20 };
 
 typedef struct {
   Stamp stamp;
@@ -39,26 +39,25 @@ static const char *start_of_line(const char *text, const char *place) {
   return line_break ? line_break + 1 : text;
 }
 
-/* Whether the last line marker before `line` names one of the `x` probes that follow the needle. */
-static bool is_excused(const char *text, const char *line, const char *needle) {
-  const char *excused = needle + strlen(needle) + 1, *after = line;
-  if (*excused != 'x') return false;
-  while (line > text && !is_line_marker(line)) after = line, line = start_of_line(text, line - 1);
-  for (; *excused == 'x' && is_line_marker(line); excused += strlen(excused) + 1)
-    if (memmem(line, (size_t)(after - line), excused + 1, strlen(excused + 1))) return true;
-  return false;
+static void append_line(Buffer *lines, const char *line, const char *end) {
+  for (const char *each = line; each < end && *each != '\n'; each++) append(lines, *each ? each : " ", 1);
+  append(lines, "\n", 1);
 }
 
-/* Programs and libraries are not searched. When in doubt, it says yes. */
-static bool holds(const char *path, size_t size, const char *needle) {
+/* Programs and libraries are not searched. When in doubt, it says yes. With `lines`, it adds each
+ * line that holds the needle after the line marker before it, and says yes only if it could not. */
+static bool holds(const char *path, size_t size, const char *needle, Buffer *lines) {
   int file = open(path, O_RDONLY | O_CLOEXEC);
   const char *text = file < 0 ? MAP_FAILED : mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0);
   if (file >= 0) close(file);
   if (text == MAP_FAILED) return true;
   const char *end = text + size, *found = strncmp(text, "\177ELF", 4) ? text : NULL;
   for (; found && (found = memmem(found, (size_t)(end - found), needle, strlen(needle))); found++) {
-    const char *line = start_of_line(text, found);
-    if (!is_line_marker(line) && !is_excused(text, line, needle)) break;
+    const char *line = start_of_line(text, found), *marker = line;
+    if (is_line_marker(line)) continue;
+    if (!lines || lines->size > MOST_BYTES_OF_LINES) break;
+    while (marker > text && !is_line_marker(marker)) marker = start_of_line(text, marker - 1);
+    append_line(lines, marker, end), append_line(lines, line, end);
   }
   munmap((void *)text, size);
   return found;
@@ -72,12 +71,13 @@ static Answer answer(char kind, const char *path, const char *needle, Buffer *te
   /* A folder's times change with every output, and no compiler goes by them. */
   if (!S_ISREG(status.st_mode)) found.stamp = stamp_of(&(struct stat){.st_dev = status.st_dev, .st_ino = status.st_ino});
   else if (stamp_is_certain(path, &status)) found.flags |= CERTAIN;
-  if (kind == 's' && S_ISREG(status.st_mode) && status.st_size && holds(path, (size_t)status.st_size, needle))
+  if ((kind == 's' || kind == 'g') && S_ISREG(status.st_mode) && status.st_size &&
+      holds(path, (size_t)status.st_size, needle, kind == 'g' ? texts : NULL))
     found.flags |= HOLDS_NEEDLE;
-  if (kind == 'l' || kind == 'p' || (kind == 'e' && is_link)) {
+  if (kind == 'l' || kind == 'p' || kind == 'g' || (kind == 'e' && is_link)) {
     char real[PATH_MAX];
     if (kind == 'l') append_names_in(texts, path);
-    else if (realpath(path, real)) append(texts, real, strlen(real));
+    else if (kind != 'g' && realpath(path, real)) append(texts, real, strlen(real));
     append(texts, "", 1);
     found.flags |= HAS_TEXT;
   }
@@ -86,10 +86,10 @@ static Answer answer(char kind, const char *path, const char *needle, Buffer *te
 
 void put_probes(Buffer *out, Slice probes) {
   Buffer answers = {0}, texts = {0};
-  const char *needle = "\0", *each = (const char *)probes.data, *end = each + probes.size;
+  const char *needle = "", *each = (const char *)probes.data, *end = each + probes.size;
   for (; each < end && !end[-1]; each += strlen(each) + 1) {
     if (*each == 'n') needle = each + 1;
-    Answer found = *each && *each != 'n' && *each != 'x' ? answer(*each, each + 1, needle, &texts) : (Answer){0};
+    Answer found = *each && *each != 'n' ? answer(*each, each + 1, needle, &texts) : (Answer){0};
     append(&answers, &found, sizeof found);
   }
   if (texts.size) append(&answers, texts.data, texts.size);

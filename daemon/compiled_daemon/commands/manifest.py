@@ -14,6 +14,7 @@ import msgspec
 
 from compiled.errors import RequestError, UnservableError
 from compiled_daemon.commands import probes
+from compiled_daemon.commands.folder_names import can_read_its_folder
 from compiled_daemon.commands.options import SHELL_EXPANDS, refusal
 from compiled_daemon.commands.probes import Findings
 from compiled_daemon.commands.request import STAND_INS, Request
@@ -23,9 +24,6 @@ from compiled_daemon.model.keys import digest_of
 # These say where temporary files go and how many jobs may run, and PWD is the request's concern.
 _WITHOUT_EFFECT = {b"TMPDIR", b"TMP", b"TEMP", b"MAKEFLAGS", b"PWD"}
 _SEARCH_PATHS = {b"PATH", b"LD_LIBRARY_PATH"}  # nvcc extends these, and puts them in no command.
-_PATH_BUILTINS = b"__builtin_FILE", b"__builtin_source_location"
-# CUB includes these. One defines `source_location`, and the other uses it only on the host.
-_HEADERS_OF_HOST_ERRORS = b"/cuda/std/source_location", b"/cuda/std/__exception/cuda_error.h"
 _LONGEST_TEXT, _LONGEST_TRACE = 16 << 20, 256 << 20
 
 
@@ -151,27 +149,6 @@ async def _outputs(request: Request, trace: Trace) -> list[tuple[bytes, int, int
     return [(each, *left[each]) for each in paths]
 
 
-async def _can_read_its_folder(request: Request, trace: Trace, files: list[bytes]) -> bool:
-    """Whether an input names the generated folder, or the preprocessor has put that name in the
-    code."""
-    caller, texts = (
-        request.caller,
-        trace.written if request.options.has("-E") else trace.names(b"i"),
-    )
-    if request.options.is_nvcc and not (texts or request.source.endswith(b".ptx")):
-        return True
-    for folder in request.folders:
-        if await probes.any_holds(caller, folder, [*texts, *files]):
-            return True
-    builtins = _PATH_BUILTINS if trace.names(b"i") and request.is_named(request.folders[0]) else ()
-    if not any([await probes.any_holds(caller, each, texts) for each in builtins]):
-        return False
-    if not request.options.has("-cubin", "-ptx", "-fatbin"):
-        return True
-    words = *builtins, b"source_location"
-    return any([await probes.any_holds(caller, e, texts, _HEADERS_OF_HOST_ERRORS) for e in words])
-
-
 def _check_not_expanded(request: Request, variables: tuple[bytes, ...]) -> None:
     """nvcc copies variables such as INCLUDES into the commands that it gives to a shell."""
     for name in sorted(set(variables) - _SEARCH_PATHS) if request.options.is_nvcc else ():
@@ -213,7 +190,7 @@ async def of_run(request: Request, run: bytes, findings: Findings) -> tuple[Mani
         if lookups[probe] != _as_traced(stamp, mode):
             raise changed(probe[1:])
     files = [probe[1:] for probe, content in zip(ordered, contents, strict=True) if content]
-    is_tied = bool(request.folders) and await _can_read_its_folder(request, trace, files)
+    is_tied = bool(request.folders) and await can_read_its_folder(request, trace, files)
 
     printed, log = [await _read(request, run + name) for name in (b"/stdout", b"/stderr")]
     texts = [b"", *[await _read(request, path) for path, _, _ in outputs[1:]]]

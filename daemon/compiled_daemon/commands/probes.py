@@ -7,8 +7,8 @@ flags, and then adds the texts that some of them ask for:
     e   the same, and the real path if it ends in a symbolic link
     p   the same, and the real path in any case
     l   the same, and the names in that folder
-    s   whether the file holds the text of the last `n`, outside the preprocessor's line markers,
-        and outside the lines that came from a header which an `x` right after that `n` names
+    s   whether the file holds the text of the last `n`, outside the preprocessor's line markers
+    g   the lines that hold that text, each after the line marker that says where it came from
 """
 
 from __future__ import annotations
@@ -55,13 +55,20 @@ async def ask(caller: Caller, probes: bytes) -> Answers:
     return Answers(content, size)
 
 
-async def any_holds(
-    caller: Caller, needle: bytes, paths: Sequence[bytes], excused: Sequence[bytes] = ()
-) -> bool:
-    """`excused` are the ends of the paths of headers whose lines do not count."""
-    search = [b"n" + needle, *(b'x%s"' % each for each in excused)]
-    answers = await ask(caller, joined([*search, *(b"s" + each for each in paths)]))
-    return any(flags & _HOLDS_NEEDLE or not mode for _, mode, flags in answers.found[len(search) :])
+async def any_holds(caller: Caller, needle: bytes, paths: Sequence[bytes]) -> bool:
+    answers = await ask(caller, joined([b"n" + needle, *(b"s" + each for each in paths)]))
+    return any(flags & _HOLDS_NEEDLE or not mode for _, mode, flags in answers.found[1:])
+
+
+async def lines_with(
+    caller: Caller, needle: bytes, paths: Sequence[bytes]
+) -> set[tuple[bytes, bytes]] | None:
+    """Returns each line after its line marker, or None if the caller cannot tell them all."""
+    answers = await ask(caller, joined([b"n" + needle, *(b"g" + each for each in paths)]))
+    if any(flags & (_HAS_TEXT | _HOLDS_NEEDLE) != _HAS_TEXT for *_, flags in answers.found[1:]):
+        return None
+    lines = answers.texts.replace(b"\0", b"").split(b"\n")
+    return set(zip(lines[::2], lines[1::2], strict=False))
 
 
 class Findings:

@@ -53,6 +53,33 @@ def test_what_may_name_the_first_folder(shell, tmp_path, source, options, expect
 LOCATION = "#include <cuda/std/source_location>\n"
 
 
+# Ubuntu 24.04 has such an `assert`, and Debian 12 an older one.
+NEW_ASSERT = """#pragma GCC system_header
+#define check(x) (static_cast <bool> (x) ? void (0) : __assert_fail (#x, __builtin_FILE (), \\
+    __builtin_LINE (), __extension__ __PRETTY_FUNCTION__))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("header", "own", "expected"),
+    [
+        ("__device__ int f(int x) { check(x); return x; }", "f(*out)", "hits"),
+        ("", "(check(*out), 1)", "compiles"),
+        (
+            "__device__ int f(const char *p = __builtin_FILE ()) { return p[30]; }",
+            "f()",
+            "compiles",
+        ),
+    ],
+)
+def test_builtin_counts_unless_it_is_the_assert_of_a_header(shell, tmp_path, header, own, expected):
+    write("include/check.h", NEW_ASSERT), write("include/f.h", f'#include "check.h"\n{header}')
+    source = f"#include <f.h>\n#define V {own}\n{KERNEL}"
+    options = "-ptx", f"-I{Path.cwd()}/include"
+    assert in_folders(shell, tmp_path, source, *options) == expected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "relative", "expected"),

@@ -1,0 +1,45 @@
+"""Tells whether a program can read the name of the folder in which its source was generated."""
+
+from __future__ import annotations
+
+import re
+
+from compiled_daemon.commands import probes
+from compiled_daemon.commands.request import Request
+from compiled_daemon.commands.trace import Trace
+
+# As default arguments, these give the path of whichever file calls the function.
+_BUILTINS = b"__builtin_FILE", b"__builtin_source_location"
+# The `assert` of newer glibcs ends so, and names the file that it stands in.
+_ASSERT = b", __builtin_FILE (), __builtin_LINE (), __extension__ __PRETTY_FUNCTION__))"
+# CUB includes these. One defines `source_location`, and the other uses it only on the host.
+_FOR_HOST_ERRORS = re.compile(rb'/cuda/std/(?:source_location|__exception/cuda_error\.h)"')
+
+
+async def can_read_its_folder(request: Request, trace: Trace, files: list[bytes]) -> bool:
+    """Whether an input names that folder, or the preprocessed text does or may ask for it."""
+    texts = trace.written if request.options.has("-E") else trace.names(b"i")
+    if request.options.is_nvcc and not (texts or request.source.endswith(b".ptx")):
+        return True
+    for folder in request.folders:
+        if await probes.any_holds(request.caller, folder, [*texts, *files]):
+            return True
+    may_ask = trace.names(b"i") and request.is_named(request.folders[0])
+    return bool(may_ask) and await _asks_for_its_path(request, texts)
+
+
+async def _asks_for_its_path(request: Request, texts: list[bytes]) -> bool:
+    words, has_host_code = list(_BUILTINS), not request.options.has("-cubin", "-ptx", "-fatbin")
+    for word in words:
+        if (lines := await probes.lines_with(request.caller, word, texts)) is None:
+            return True
+        for marker, line in lines:
+            if any(folder in marker for folder in request.folders):
+                return True
+            if word not in line.replace(_ASSERT, b""):
+                continue
+            if has_host_code or not _FOR_HOST_ERRORS.search(marker):
+                return True
+            if b"source_location" not in words:
+                words.append(b"source_location")  # Any other use of that class counts.
+    return False
