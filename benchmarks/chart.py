@@ -1,4 +1,4 @@
-"""python -m benchmarks.chart OUT.svg RESULTS.json...: one panel for each machine (matplotlib)."""
+"""python -m benchmarks.chart OUT.svg RESULTS.json...: draws benchmarks.pod's runs (matplotlib)."""
 
 import json
 import sys
@@ -7,31 +7,28 @@ from pathlib import Path
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from benchmarks.lab import Row
+from benchmarks.pod import PROGRAMS
+
+BARS = {
+    "cold": ("Cold", "#b5482a"),
+    "pod": ("Pod", "#2a7f62"),
+    "warm": ("Own cache warm", "#999999"),
+}
 
 
 def main(target, *files):
-    machines = {}
-    for run in (json.loads(Path(file).read_text()) for file in files):
-        rows = (Row(**each) for each in run["rows"])
-        gains = {f"{row.work} | {row.against}": row.gain for row in rows if row.unit == "s"}
-        machines.setdefault(run["hardware"], {}).update(gains)
-    # The others compare compiled with itself, or with a floor.
-    peers = "direct", "cache", "Cache", "process", "cold"
-    labels = sorted({k for gains in machines.values() for k in gains if k.endswith(peers)})
+    rows = {name: row for each in files for name, row in json.loads(Path(each).read_text()).items()}
+    names = sorted(rows, key=lambda name: -rows[name]["cold"]["seconds"])
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure = Figure((12, 0.3 * len(labels) + 1), layout="constrained")
-    panels = figure.subplots(1, len(machines), sharey=True, squeeze=False)[0]
-    for panel, (hardware, gains) in zip(panels, machines.items(), strict=True):
-        for place, label in enumerate(labels):
-            if gain := gains.get(label):
-                panel.barh(place, gain - 1, left=1, color="#2a7f62" if gain >= 1 else "#b5482a")
-                panel.text(max(gain, 1) * 1.15, place, f"{gain:.3g}x", va="center")
-        panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(xscale="log", xlim=(0.15, 4000), xlabel="times sooner than the peer")
-        panel.set_title(f"{hardware.partition(';')[0]}, {hardware.rpartition(', ')[2]}")
-    panels[0].set_yticks(range(len(labels)), labels)
-    panels[0].set_ylim(len(labels), -1)
+    figure = Figure((9, 0.4 * len(names) + 0.6), layout="constrained")
+    panel = figure.subplots()
+    for number, (run, (label, colour)) in enumerate(BARS.items()):
+        places = [place + 0.27 * (number - 1) for place in range(len(names))]
+        seconds = [rows[name][run]["seconds"] for name in names]
+        panel.barh(places, seconds, 0.27, label=label, color=colour)
+    panel.set_yticks(range(len(names)), [PROGRAMS[name].replace("`", "") for name in names])
+    panel.set(xlabel="seconds, from after the imports", ylim=(len(names) - 0.4, -0.6))
+    panel.legend(loc="lower right")
     figure.savefig(target, metadata={"Date": None})
 
 
