@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
+_PR_SET_PDEATHSIG, _PR_GET_CHILD_SUBREAPER, _SIGKILL = 1, 37, 9
 _libc = ctypes.CDLL(None)
 _libc.dlopen.restype = ctypes.c_void_p
 
@@ -90,3 +90,9 @@ def loads(path: Path) -> bool:
 
 def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, _SIGKILL)
+
+
+def adopts_orphans() -> bool:
+    """Whether this process was made a subreaper, which the program that it becomes is too."""
+    _libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(answer := ctypes.c_int()))
+    return bool(answer.value)

@@ -53,7 +53,7 @@ def _problem(client: Runner, in_force: m.Settings, since: float) -> str:
     has_tier = any(each.key == "remote.url" and each.value for each in in_force.rows)
     if config.load().remote.url and not has_tier:
         return "the running daemon has no shared tier; `compiled stop` makes way for one that has"
-    problem = client.run(service.notices(client, m.CheckRemote(since))).problem
+    problem = client.run(service.notices(client, m.CheckRemote(since, will_flush=True))).problem
     return problem and f"the shared tier does not work: {problem}"
 
 
@@ -75,7 +75,7 @@ def look(since: float) -> None:
     if settings.autostart() and settings.client_socket_path() != settings.SYSTEM_SOCKET:
         autostart.start_or_warn(settings.socket_path())
     trouble(False, since)
-    warn_of(m.CheckRemote(since))
+    warn_of(m.CheckRemote(since, will_flush=True))
 
 
 def finish(since: float, hurry: bool) -> None:

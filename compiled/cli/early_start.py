@@ -13,6 +13,7 @@ from compiled.base import settings
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
+    from pathlib import Path
 
     from compiled.protocol.messages import Request
 
@@ -21,22 +22,22 @@ def _may_start() -> bool:
     return settings.autostart() and settings.client_socket_path() != settings.SYSTEM_SOCKET
 
 
-def start_daemon() -> bool:
+def start_daemon(standby_for: int = 0) -> bool:
     """Returns whether this call has started one."""
     from compiled.client.transport import autostart
     from compiled.errors import CompiledError
 
     with contextlib.suppress(CompiledError, OSError):
-        return _may_start() and autostart.start(settings.socket_path(), None)
+        return _may_start() and autostart.start(settings.socket_path(), None, standby_for)
     return False
 
 
-def start_workers(command: Sequence[str]) -> None:
+def start_workers(command: Sequence[str], socket: Path | None = None) -> None:
     from compiled.client.runner import Runner
     from compiled.client.steps import Ask
     from compiled.errors import CompiledError
 
-    with contextlib.suppress(CompiledError, OSError), Runner() as client:
+    with contextlib.suppress(CompiledError, OSError), Runner(socket) as client:
         client.run(Ask([each], may_start=False) for each in _requests(command))
 
 
@@ -77,11 +78,15 @@ def _packages_of(command: Sequence[str]) -> list[str]:
 
 
 def detach(command: Sequence[str]) -> None:
-    """Does all this in a process that is no child of the command, and has none of its files.
+    """Starts a standby, from a process that is no child of the command and has none of its files.
 
-    With only one CPU it would delay the command, so the daemon then starts at the first build.
+    With only one CPU that would delay the command, so the daemon then starts at the first build.
     """
     if len(os.sched_getaffinity(0)) < 2 or not _may_start() or settings.socket_path().exists():
+        return
+    from compiled.base.libraries import adopts_orphans
+
+    if adopts_orphans():  # The command would get children that it knows nothing of.
         return
     with contextlib.suppress(OSError):  # There may be a limit on processes, or SIGCHLD be ignored.
         parent = os.getpid()
@@ -100,8 +105,8 @@ def _start_beside(process: int, command: Sequence[str]) -> None:
     os.closerange(0, os.sysconf("SC_OPEN_MAX"))
     for _ in "stdin", "stdout", "stderr":
         os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-    import compiled.client.transport.autostart  # noqa: F401
+    from compiled.client.transport.autostart import standby_of
 
     os.kill(process, 0)  # This raises for a command that has ended already, and needs no daemon.
-    if start_daemon():
-        start_workers(command)
+    if start_daemon(standby_for=process):
+        start_workers(command, standby_of(settings.socket_path()))

@@ -225,6 +225,7 @@ class CheckRemote(Request, frozen=True):
     warns of its trouble, only one gets that warning."""
 
     since: float  # the Unix time at which the asker began
+    will_flush: bool = False
 
 
 class Flush(Request, frozen=True):

@@ -21,6 +21,7 @@ def main() -> int:
     parser.add_argument("--config")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--on-demand", action="store_true", help="detach, and exit when idle")
+    parser.add_argument("--standby-for", type=int, default=0, help=argparse.SUPPRESS)
     parser.add_argument("--totals", choices=["show", "zero"], help="print the stats, and exit")
     given = parser.parse_args()
     inheritance.reset_signals()
@@ -36,14 +37,9 @@ def main() -> int:
         if given.totals:
             print(json.dumps(asyncio.run(at_rest.stats(config, zero=given.totals == "zero"))))
             return 0
-        asyncio.run(
-            serve(
-                config,
-                StartOptions(
-                    given.workers, given.on_demand, given.config and os.path.abspath(given.config)
-                ),
-            )
-        )
+        file = given.config and os.path.abspath(given.config)
+        options = StartOptions(given.workers, given.on_demand, file, given.standby_for)
+        asyncio.run(serve(config, options))
     except (CompiledError, OSError) as error:
         print(f"compiled: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -130,7 +130,7 @@ def test_python_callers(daemon, way):
 def test_failure_for_a_missing_header_is_served_until_the_header_comes(daemon, version):
     def outcome(name):
         source = f"#include <disk.h>\n#include <later.h>\n{PLAIN}"
-        return same_both_ways(daemon, source, name, "-Iinc", NVRTC=nvrtc(version))
+        return same_both_ways(daemon, source, name, "-Iinc", NVRTC=nvrtc(version), EXPRESSIONS="k")
 
     assert [outcome(f"/tmp/gone-{n}/{n}.cu") for n in range(2)] == ["compiles", "hits"]
     assert not daemon.counted("passed_through")

@@ -1,4 +1,8 @@
-"""Starts this user's daemon, once, however many clients miss it at the same moment."""
+"""Starts this user's daemon, once, however many clients miss it at the same moment.
+
+A *standby* is a daemon that was started before any build was asked for. It listens beside the real
+socket, and moves there only for a client that would have started it with the same settings.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,11 @@ import contextlib
 import fcntl
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from compiled.base import python, settings, sockets, tally
@@ -17,6 +23,7 @@ from compiled.errors import ConfigError, UnavailableError
 
 NOT_STARTED = "the daemon did not start"
 _START_SECONDS = 30
+_MOVE_SECONDS = 3
 _QUIET_SECONDS = 60
 # How the names of the variables that a daemon keeps begin. The interpreter may need its libraries.
 _PASSED_ON = (
@@ -33,6 +40,8 @@ _PASSED_ON = (
     ),
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
 )
+# These differ between `compiled run` and its command, and are no settings.
+_OF_THE_RUN = "COMPILED_TALLY", "COMPILED_PYTHON", "COMPILED_IMPORT_PATH", "PYTHONPATH"
 
 
 def daemon_command(*arguments: str) -> list[str]:
@@ -70,8 +79,15 @@ def open_beside(path: Path, suffix: str, flags: int = 0) -> int:
     return os.open(f"{path}{suffix}", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | flags, 0o600)
 
 
-def start(path: Path, config: Path | None) -> bool:
-    """Returns when a daemon listens at `path`, and says whether this call has started it."""
+def standby_of(path: Path) -> Path:
+    return Path(f"{path}.standby")
+
+
+def start(path: Path, config: Path | None, standby_for: int = 0) -> bool:
+    """Returns when a daemon listens at `path`, and says whether this call has started it.
+
+    With `standby_for`, it starts a standby, which lives as long as that process.
+    """
     if sockets.answers(path):  # It may be another user's, beside which no lock can be made.
         return False
     daemon_command()  # This raises if there is no interpreter.
@@ -88,16 +104,35 @@ def start(path: Path, config: Path | None) -> bool:
                     raise UnavailableError("another client is stuck starting the daemon") from None
                 time.sleep(0.01)
             else:
-                if is_new := not sockets.answers(path):
-                    _spawn(path, config)
-                return is_new
+                if sockets.answers(path) or (standby_for and sockets.answers(standby_of(path))):
+                    return False
+                if config or standby_for or not _call_standby(path):
+                    _spawn(path, config, standby_for)
+                return True
         return False
     finally:
         fcntl.flock(turn, fcntl.LOCK_UN)  # a fork of this process may hold the descriptor too
         os.close(turn)
 
 
-def _spawn(path: Path, config: Path | None) -> None:
+def _call_standby(path: Path) -> bool:
+    """Returns whether one has moved to `path`. It exits instead if its config file has changed."""
+
+    def settings_in(items: Iterable[str]) -> set[str]:
+        return {each for each in items if each and not each.startswith(_OF_THE_RUN)}
+
+    wanted = settings_in(map("=".join, daemon_environment(path).items()))
+    with contextlib.suppress(OSError), sockets.connect(standby_of(path), 1) as link:
+        pid, owner, _ = sockets.peer(link)
+        given = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+        if owner == os.geteuid() and settings_in(given) == wanted:
+            os.kill(pid, signal.SIGUSR1)
+            link.settimeout(_MOVE_SECONDS)
+            link.recv(1)  # It hangs up when it has moved, or when it exits.
+    return sockets.answers(path)
+
+
+def _spawn(path: Path, config: Path | None, standby_for: int) -> None:
     if config:
         from compiled.config import load
 
@@ -105,6 +140,7 @@ def _spawn(path: Path, config: Path | None) -> None:
             if load(config).library:
                 config = None  # A library has no say in the user's daemon.
     arguments = ["--on-demand", *(["--config", str(config)] if config else [])]
+    arguments += [f"--standby-for={standby_for}"] if standby_for else []
     log = open_beside(path, ".log", os.O_TRUNC | os.O_APPEND)
     try:
         # The daemon forks away from this child, and says on its output when it listens.
@@ -121,7 +157,7 @@ def _spawn(path: Path, config: Path | None) -> None:
             poller.register(child.stdout, select.POLLIN)
             if not poller.poll(_START_SECONDS * 1000):
                 child.kill()
-        if not sockets.answers(path):
+        if not sockets.answers(standby_of(path) if standby_for else path):
             said = (
                 os.pread(log, 4096, 0).decode(errors="replace").strip().removeprefix("compiled: ")
             )

@@ -41,7 +41,15 @@ static const char *start_of_line(const char *text, const char *place) {
 
 static void append_line(Buffer *lines, const char *line, const char *end) {
   for (const char *each = line; each < end && *each != '\n'; each++) append(lines, *each ? each : " ", 1);
-  append(lines, "\n", 1);
+}
+
+/* Adds the first character after this line that is no blank, and no part of a line marker. */
+static void append_next_character(Buffer *lines, const char *line, const char *end) {
+  while ((line = memchr(line, '\n', (size_t)(end - line))) && ++line < end) {
+    if (end - line > 6 && is_line_marker(line)) continue;
+    while (line < end && (*line == ' ' || *line == '\t')) line++;
+    if (line < end && *line && *line != '\n') return append(lines, line, 1);
+  }
 }
 
 /* Programs and libraries are not searched. When in doubt, it says yes. With `lines`, it adds each
@@ -57,7 +65,8 @@ static bool holds(const char *path, size_t size, const char *needle, Buffer *lin
     if (is_line_marker(line)) continue;
     if (!lines || lines->size > MOST_BYTES_OF_LINES) break;
     while (marker > text && !is_line_marker(marker)) marker = start_of_line(text, marker - 1);
-    append_line(lines, marker, end), append_line(lines, line, end);
+    append_line(lines, marker, end), append(lines, "\n", 1);
+    append_line(lines, line, end), append_next_character(lines, line, end), append(lines, "\n", 1);
   }
   munmap((void *)text, size);
   return found;

@@ -96,7 +96,9 @@ int rtc_call(const Library *library, Call call, WORDS) {
     forget(program); /* It goes first, since another thread may get the same handle at once. */
   } else if (program && program->state == SERVED) {
     if (answer(program, call, b, c)) return 0;
-    if (b || (action != GET && action != GET_SIZE)) hand_over(program);
+    /* The library refuses a null pointer, and a name after a failure, without compiling. */
+    bool is_refused = action == GET_NAME ? program->has_failed : (action == GET || action == GET_SIZE) && !b;
+    if (!is_refused) hand_over(program);
     if (action == COMPILE_PROGRAM) program->state = LEFT_TO_LIBRARY;
   } else if (program && program->state == NEW && action == COMPILE_PROGRAM) {
     bool served = !is_left_alone(compiler_of(calls[call].family)) && serve_compile(program, (int)b, (const char *const *)c);

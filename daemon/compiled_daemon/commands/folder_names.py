@@ -10,10 +10,13 @@ from compiled_daemon.commands.trace import Trace
 
 # As default arguments, these give the path of whichever file calls the function.
 _BUILTINS = b"__builtin_FILE", b"__builtin_source_location"
-# The `assert` of newer glibcs ends so, and names the file that it stands in.
-_ASSERT = b", __builtin_FILE (), __builtin_LINE (), __extension__ __PRETTY_FUNCTION__))"
+# The `assert` of newer glibcs ends so. As a statement, it names the file that it stands in.
+_ASSERT = re.compile(
+    rb", __builtin_FILE \(\), __builtin_LINE \(\), __extension__ __PRETTY_FUNCTION__\)\)\s*;"
+)
 # CUB includes these. One defines `source_location`, and the other uses it only on the host.
 _FOR_HOST_ERRORS = re.compile(rb'/cuda/std/(?:source_location|__exception/cuda_error\.h)"')
+_WAYS_TO_THEM = b"source_location", b"__format_cuda_error", b"__throw_cuda_error"
 
 
 async def can_read_its_folder(request: Request, trace: Trace, files: list[bytes]) -> bool:
@@ -36,10 +39,9 @@ async def _asks_for_its_path(request: Request, texts: list[bytes]) -> bool:
         for marker, line in lines:
             if any(folder in marker for folder in request.folders):
                 return True
-            if word not in line.replace(_ASSERT, b""):
+            if word not in _ASSERT.sub(b"", line):
                 continue
             if has_host_code or not _FOR_HOST_ERRORS.search(marker):
                 return True
-            if b"source_location" not in words:
-                words.append(b"source_location")  # Any other use of that class counts.
+            words += (each for each in _WAYS_TO_THEM if each not in words)
     return False

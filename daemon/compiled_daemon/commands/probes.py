@@ -8,7 +8,8 @@ flags, and then adds the texts that some of them ask for:
     p   the same, and the real path in any case
     l   the same, and the names in that folder
     s   whether the file holds the text of the last `n`, outside the preprocessor's line markers
-    g   the lines that hold that text, each after the line marker that says where it came from
+    g   the lines that hold that text, each after the line marker that says where it came from,
+        and with the next character of the code
 """
 
 from __future__ import annotations

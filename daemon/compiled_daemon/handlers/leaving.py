@@ -45,6 +45,7 @@ class LeavingHandlers:
 
     async def check_remote(self, caller: Caller, request: m.CheckRemote) -> m.Notices:
         if self._tier:
+            self._tier.will_be_flushed |= request.will_flush
             await self._tier.check()
         return self._notices(request.since, [], "; after a change of settings, run `compiled stop`")
 

@@ -22,7 +22,7 @@ from compiled_daemon.store.binaries import Binaries
 from compiled_daemon.store.remote.leases import FleetLease
 from compiled_daemon.store.remote.tier import Tier
 
-_PUBLISH_SECONDS = 0.05  # how long a caller waits for the write to a store that is near
+_PUBLISH_SECONDS = 0.05  # how long a caller waits for the write to the shared tier
 _FETCHED_AT_ONCE = 8  # entries of one list
 
 
@@ -145,6 +145,8 @@ class Pipeline:
             if not making.done() and (entry := fetching.result()):
                 return entry, "remote"
             await asyncio.wait([making], timeout=head_start)
+            while not (making.done() or wanted.ticket.started):  # A queued build takes no lease.
+                await asyncio.wait([making], timeout=head_start)
             lease = None
             if not making.done():
                 lease = await tier.claim(wanted.digest, is_list=wanted.has_manifests)
@@ -171,7 +173,7 @@ class Pipeline:
                 return entry, "remote"
             if not (entry := await (begun or wanted.produce(self._why_absent(wanted)))):
                 return None
-            self._head_starts.note_made(wanted, entry.meta.seconds)
+            self._head_starts.note_made()
             await self.keep(entry, lease if wanted.is_shared else None)
         return entry, "compiled"
 
@@ -184,7 +186,7 @@ class Pipeline:
         """Stores a new entry. With a lease, even one that is not held, it also uploads it."""
         upload = self._tier.publish(entry, lease) if self._tier and lease else None
         await self._binaries.add(entry)
-        if upload and self._tier and not self._tier.is_far:
+        if upload and self._tier and not (self._tier.is_far and self._tier.will_be_flushed):
             await asyncio.wait([upload], timeout=_PUBLISH_SECONDS)
 
     async def _fetch(self, wanted: Wanted) -> Entry | None:

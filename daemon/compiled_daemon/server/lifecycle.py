@@ -14,6 +14,7 @@ from compiled import config as configs
 from compiled.base import settings
 from compiled.base.sockets import Peer
 from compiled.base.text import one_line
+from compiled.client.transport import autostart
 from compiled.config import Config
 from compiled.errors import CompiledError
 from compiled.version import __version__
@@ -30,6 +31,7 @@ from compiled_daemon.server.parts import Parts
 
 _ON_DEMAND_IDLE_SECONDS = 600
 _LOOK_SECONDS = 1
+_STANDBY_LOOK_SECONDS = 0.1
 _INSTALLATION_CHANGED = "its installation has changed or is gone"
 _FIXED_AT_START = ("group", "metrics", "remote", "dask", "cache.read_only")
 
@@ -38,13 +40,23 @@ class StartOptions(NamedTuple):
     workers: int | None = None
     on_demand: bool = False
     config: str | os.PathLike[str] | None = None
+    standby_for: int = 0  # a process; compiled/client/transport/autostart.py explains a standby
+
+
+def _is_running(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
 
 
 async def serve(config: Config, arguments: StartOptions) -> None:
     sock = systemd.inherited_socket()
     # A client's daemon is that user's alone, whatever /etc/compiled says of the system's.
     group = None if arguments.on_demand or not config.group else str(config.group)
-    address = Inherited(sock) if sock else Address(settings.socket_path(), group)
+    path = settings.socket_path()
+    if arguments.standby_for:
+        if not _is_running(arguments.standby_for):
+            return
+        path = autostart.standby_of(path)
+    address = Inherited(sock) if sock else Address(path, group)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(address.release)
         folders = Folders(service=not arguments.on_demand)
@@ -88,6 +100,7 @@ class Lifecycle:
         self._stopping = parts.shutdown.wanted
         self._stopped = parts.shutdown.finished
         self._draining: asyncio.Task[None] | None = None
+        self._is_called = asyncio.Event()
         self._notifier = systemd.Notifier(managed=not arguments.on_demand)
 
     async def start(self) -> None:
@@ -95,6 +108,8 @@ class Lifecycle:
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, self._interrupt)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
+        if self._arguments.standby_for:
+            loop.add_signal_handler(signal.SIGUSR1, self._is_called.set)
         await self._server.listen(self._address.socket)
 
     async def run(self) -> None:
@@ -104,6 +119,11 @@ class Lifecycle:
             os.dup2(2, 1)
         else:
             self._parts.background.start(self._parts.prewarmer.at_start())
+        if self._arguments.standby_for and not await self._stand_by():
+            self._let_go()
+            self._server.hang_up()
+            await self._parts.close(saves_totals=False)  # The home may have been removed.
+            return
         watches = Tasks()
         watches.start(self._watch_idleness())
         watches.start(self._watch_installation())
@@ -122,6 +142,27 @@ class Lifecycle:
         await self._shut_down()
         reporting.cancel()
         signal.set_wakeup_fd(-1)  # The loop closes that socket before it removes its handlers.
+
+    async def _stand_by(self) -> bool:
+        """Returns True once it serves the real socket, and False if it is to exit."""
+        deadline = time.monotonic() + _ON_DEMAND_IDLE_SECONDS
+        while not self._is_called.is_set():
+            is_of_use = _is_running(self._arguments.standby_for) and time.monotonic() < deadline
+            if self._stopping.is_set() or not is_of_use:
+                return False
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_called.wait(), _STANDBY_LOOK_SECONDS)
+        try:
+            config = configs.in_force(self._arguments.config)
+            if self._stopping.is_set() or config != self._config.now:
+                return False
+            address = Address(settings.socket_path(), None)
+        except CompiledError:  # The client starts another daemon, which will say what is wrong.
+            return False
+        self._address.release()
+        self._address = address
+        await self._server.move_to(address.socket)
+        return True
 
     async def _report(self) -> None:
         counters = self._parts.counters

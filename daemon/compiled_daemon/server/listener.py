@@ -42,6 +42,13 @@ class Server:
             lambda: Connection(self), sock=sock, backlog=BACKLOG, **keep
         )
 
+    async def move_to(self, sock: socket.socket) -> None:
+        """Hangs up on the idle clients of the former socket, some of which wait for that."""
+        for connection in [each for each in self.connections if not each.open]:
+            connection.close()
+        self._server.close()
+        await self.listen(sock)
+
     def _log_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """asyncio would log a traceback for each of thousands of clients that it cannot accept."""
         if self.draining and "_start_serving" in context["message"]:

@@ -219,7 +219,7 @@ class Parts:
         if self.tier:
             await self.tier.finish_writes()
 
-    async def close(self) -> None:
+    async def close(self, *, saves_totals: bool = True) -> None:
         await self.background.cancel()
         await self._filler.tasks.cancel()
         self._pool.close()
@@ -229,5 +229,5 @@ class Parts:
                 await part.close()
         await self._binaries.close()
         await self._recipes.close()
-        await self.totals.close()
+        await self.totals.close(saves=saves_totals)
         self._database.close()

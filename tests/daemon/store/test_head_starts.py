@@ -7,7 +7,7 @@ import pytest
 
 from tests.daemon.store.nodes import build
 from tests.servers import Delayed, Redis
-from tests.support import kernel, slow, wait_until
+from tests.support import kernel, require_compiler, slow, wait_until, write
 
 pytestmark = pytest.mark.slow
 
@@ -26,13 +26,13 @@ def near(node_maker, redis):
 
 @pytest.fixture
 def far(node_maker, redis, keep):
-    """It has just made two short values with the name `short`, which the store lacked."""
+    """The store has lacked its last two builds."""
     relay = keep(Delayed(redis.port, 0.05))
     node = node_maker(redis)(PATIENT, url=f"redis://127.0.0.1:{relay.port}/0")
-    build(node, kernel(0))
-    for key in "ab":
-        node.client.get_or_make(key, lambda: b"value", name="short")
-    wait_until(lambda: len(redis.keys("entry")) == 3 and not redis.keys("lease"))
+    node.cli("run", "--", "true")
+    for number in 8, 9:
+        build(node, kernel(number))
+    wait_until(lambda: len(redis.keys("entry")) == 2 and not redis.keys("lease"))
     node.mark()
     return node
 
@@ -46,35 +46,41 @@ def frozen(redis):
         redis.thaw()
 
 
-def test_short_value_neither_waits_for_the_store_nor_is_lost(far, near, redis):
+def test_build_neither_waits_for_the_store_nor_is_lost(far, near, redis):
     with frozen(redis):
-        assert far.client.get_or_make("c", lambda: b"far", name="short") == b"far"
-        assert far.client.get_or_make("c", lambda: b"again", name="short") == b"far"
-    wait_until(lambda: len(redis.keys("entry")) == 4)
-    assert near.client.get_or_make("c", lambda: b"near") == b"far"
+        made = build(far, kernel(1))
+    wait_until(lambda: len(redis.keys("entry")) == 3)
+    found = build(near, kernel(1))
+    assert (made.origin, found.origin, found.binary) == ("compiled", "remote", made.binary)
     assert far.counted("remote_errors") == 0
 
 
-def test_worker_compiles_before_the_store_has_answered(far, redis):
-    with ThreadPoolExecutor() as pool, frozen(redis):
-        built = pool.submit(build, far, kernel(1))
-        wait_until(lambda: far.counted("compiles"))
-    assert built.result().origin == "compiled"
-    wait_until(lambda: len(redis.keys("entry")) == 4)
-
-
-def test_value_that_may_be_long_asks_the_store_first(far, near):
+def test_value_that_a_caller_makes_asks_the_store_first(far, near):
+    for key in "ab":
+        far.client.get_or_make(key, lambda: b"far", name="same")
     near.client.get_or_make("c", lambda: b"near")
-    assert far.client.get_or_make("c", lambda: b"far", name="another") == b"near"
+    assert far.client.get_or_make("c", lambda: b"far", name="same") == b"near"
 
 
 def test_hit_overtakes_the_build_and_ends_the_head_starts(far, near):
-    source = slow(1, 23)
-    expected = build(near, source).binary
-    near.client.get_or_make("c", lambda: b"near")
-    found = build(far, source)
-    assert (found.origin, found.binary, far.counted("compiles")) == ("remote", expected, 0)
-    assert far.client.get_or_make("c", lambda: b"far", name="short") == b"near"
+    sources = slow(1, 23), kernel(1)
+    expected = [build(near, each).binary for each in sources]
+    assert [build(far, each).binary for each in sources] == expected
+    assert far.counted("compiles", "hits_by_origin.remote", "misses") == (0, 2, 1)
+
+
+def test_variants_that_are_uploaded_together_are_all_listed(far, near, redis, tmp_path):
+    require_compiler("cuda")
+    source = '#define H "v.h"\n#include H\n__global__ void k(int *out) { *out = V; }'
+
+    def origins(node):
+        for number in range(4):
+            write(tmp_path / "v.h", f"#define V {number}")
+            yield node.client.compile(source, f"-I{tmp_path}", "cuda", arch="sm_90").origin
+
+    assert set(origins(far)) == {"compiled"}
+    far.cli("run", "--", "true")
+    assert set(origins(near)) == {"remote"}
 
 
 @pytest.mark.parametrize("first", ["near", "far"])
@@ -86,16 +92,3 @@ def test_long_build_is_still_made_by_one_node(far, near, redis, first):
         origins = [build(nodes[1], source).origin, begun.result().origin]
     assert origins == ["remote", "compiled"]
     assert [each.counted("compiles") for each in nodes] == [1, 0]
-
-
-def test_value_that_proves_long_takes_a_lease(far, near, redis):
-    def make():
-        wait_until(lambda: redis.keys("lease"))
-        waiting.append(pool.submit(near.client.get_or_make, "c", lambda: b"near"))
-        wait_until(lambda: near.counted("remote_waits"))
-        return b"far"
-
-    with ThreadPoolExecutor() as pool:
-        waiting = []
-        assert far.client.get_or_make("c", make, name="short") == b"far"
-    assert waiting[0].result() == b"far"

@@ -66,6 +66,7 @@ NEW_ASSERT = """#pragma GCC system_header
     [
         ("__device__ int f(int x) { check(x); return x; }", "f(*out)", "hits"),
         ("", "(check(*out), 1)", "compiles"),
+        ("struct S { int n, m = (check(n), 1); };", "S{*out}.m", "compiles"),
         (
             "__device__ int f(const char *p = __builtin_FILE ()) { return p[30]; }",
             "f()",

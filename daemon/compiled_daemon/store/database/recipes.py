@@ -276,5 +276,6 @@ class Recipes:
 
     async def close(self) -> None:
         await self._tasks.finish()
-        await self.flush()
+        if self._notes:  # Even an empty write would bring back a folder that was removed.
+            await self.flush()
         self._database.close()

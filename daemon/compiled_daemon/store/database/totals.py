@@ -81,6 +81,7 @@ class Totals:
         with contextlib.suppress(DatabaseError):
             await self.save()
 
-    async def close(self) -> None:
-        await self._try_to_save()
+    async def close(self, *, saves: bool = True) -> None:
+        if saves:
+            await self._try_to_save()
         self._database.close()

@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import os
 import time
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -57,6 +58,8 @@ class Tier:
         self._secret = seal.find_secret(config)
         self._link = Link(stores.connect(config), config, counters, self._catch_up)
         self.uploads = Tasks()
+        self.will_be_flushed = False  # by a `compiled run`, before its machine goes away
+        self._listings = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self.lookups = Tasks()  # that may outlive their requests
         self._writes = Tasks()  # of leases
         self._leases = FleetLeases(self._link, config, self._writes)
@@ -288,11 +291,12 @@ class Tier:
         stored = await self._write(entry)
         self._counters.add("remote_stores", stored)
         if stored and (name := entry.meta.listed_under):
-            listed = await self.listed_under(name, urgent=False)
-            if entry.meta.digest not in listed:
-                # A list is stored as an entry whose binary it is.
-                content = manifest_index.encode([entry.meta.digest, *listed])
-                await self._write(Entry(Meta(name, entry.meta.backend, "", ""), content))
+            async with self._listings.setdefault(name, asyncio.Lock()):
+                listed = await self.listed_under(name, urgent=False)
+                if entry.meta.digest not in listed:
+                    # A list is stored as an entry whose binary it is.
+                    content = manifest_index.encode([entry.meta.digest, *listed])
+                    await self._write(Entry(Meta(name, entry.meta.backend, "", ""), content))
         return stored
 
     async def _write(self, entry: Entry) -> bool:
