@@ -55,6 +55,7 @@ class Compiler:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self._writers: dict[str, Any] = {}  # the latest thread that writes each key
 
     def report(self, reason: str, detail: str) -> None:
         """Counts a build that is left to the library, and keeps `detail` for `compiled why`."""
@@ -94,11 +95,12 @@ class Compiler:
         finally:
             value = made if isinstance(made, bytes) else None
             finish = functools.partial(_layer().compiled_finish, claim, value, len(value or b""), 0)
-            if not (in_background and value and _start_thread(finish)):
+            if not (in_background and value and start_thread(finish)):
                 finish()
 
     def read(self, key: object, name: str = "", device: str = "") -> bytes | None:
         """Returns the stored value, if there is one. It waits for no other process."""
+        self._await_writer(key)
         claim = self._claim(_ONLY_READ, key, name, device)
         try:
             return _await(claim)
@@ -106,11 +108,31 @@ class Compiler:
             _layer().compiled_finish(claim, None, 0, 0)
 
     def write(
-        self, key: object, value: bytes, name: str = "", device: str = "", seconds: float = 0
+        self,
+        key: object,
+        value: bytes,
+        name: str = "",
+        device: str = "",
+        seconds: float = 0,
+        *,
+        in_background: bool = False,
     ) -> None:
         """Stores the value, in place of any that the key had."""
-        claim = self._claim(_ONLY_WRITE, key, name, device)
-        _layer().compiled_finish(claim, value, len(value), seconds)
+
+        def store() -> None:
+            claim = self._claim(_ONLY_WRITE, key, name, device)
+            _layer().compiled_finish(claim, value, len(value), seconds)
+
+        self._await_writer(key)
+        if in_background and (thread := start_thread(store)):
+            self._writers[repr(key)] = thread
+        else:
+            store()
+
+    def _await_writer(self, key: object) -> None:
+        """Keeps this process's reads and writes of one key in their order."""
+        if thread := self._writers.pop(repr(key), None):
+            thread.join()
 
     def _claim(self, kind: int, key: object, name: str, device: str, former: object = None) -> int:
         """Returns 0 for a key that cannot be used. The layer then does nothing with the claim."""
@@ -121,15 +143,16 @@ class Compiler:
         return int((keys and _layer().compiled_claim(kind, *keys, *labels)) or 0)
 
 
-def _start_thread(work: Callable[[], object]) -> bool:
-    """Python waits for this thread before it exits. Returns whether it could be started."""
+def start_thread(work: Callable[[], object], *, may_be_cut_off: bool = False) -> Any:
+    """Returns the thread, or None if none can be started. Python's exit usually waits for it."""
     import threading
 
+    thread = threading.Thread(target=work, name="compiled", daemon=may_be_cut_off)
     try:
-        threading.Thread(target=work, name="compiled", daemon=False).start()
+        thread.start()
     except RuntimeError:
-        return False
-    return True
+        return None
+    return thread
 
 
 def _await(claim: int) -> bytes | None:

@@ -11,19 +11,16 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import glob
 import hashlib
 import io
 import os
 import re
-import struct
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from . import host
+from . import host, identity, jax_compiler
 
 TITLE = "JAX"
 WAITS_FOR = "jax._src.compiler"
@@ -46,98 +43,8 @@ _ACTING = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _CUDA_FOLDER = "xla_gpu_cuda_data_dir"
-_CUDA_TOOLS = "bin/ptxas", "bin/nvlink", "nvvm/libdevice/libdevice.10.bc"
-_CUDA_PLUGIN = re.compile(r"(xla_cuda|pjrt_c_api_gpu)_plugin\.so")
-_CUDA_LIBRARY = re.compile(r"(lib(cuda|cudnn|cublas|cublasLt|nvJitLink|nvrtc))\.so[.\d]*")
-_NOTES = 4  # the kind of segment that holds a build ID
-_BUILD_ID = re.compile(rb"\x04\0\0\0([\x08-\x40])\0\0\0\x03\0\0\0GNU\0")
-# The lines of /proc/cpuinfo from which LLVM chooses instructions, on x86 and on Arm.
-_CPU_TRAITS = (
-    *("vendor_id", "cpu family", "model", "flags"),
-    *("CPU implementer", "CPU architecture", "CPU part", "Features"),
-)
 # A module for a GPU that has one of these words may hold code for the CPU too.
 _HOST_WORK = b"_xla_compute_type", b"pinned_host"
-
-
-def _mapped_files() -> list[str]:
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        rows = (line.rstrip("\n").split(maxsplit=5) for line in maps)
-        return sorted({row[5] for row in rows if len(row) > 5})
-
-
-def _libraries_of(module: Any) -> list[str]:
-    """Returns the native libraries in the module's folder."""
-    folder = glob.escape(os.path.dirname(module.__file__))
-    return sorted(map(os.path.realpath, glob.glob(f"{folder}/*.so")))
-
-
-def _cuda_tools(plugin: str, preferred: Iterable[str]) -> list[str]:
-    """Returns each copy that XLA may take. It goes on to the next if one is of a bad version."""
-    beside = [f"{up}/nvidia/{name}" for up in ("..", "../..") for name in ("cu13", "cuda_nvcc")]
-    beside += "cuda", "../../../..", "../../../../.."
-    roots = [*preferred, *(os.environ.get(f"CUDA_{each}") for each in ("HOME", "PATH", "ROOT"))]
-    roots += "/usr/local/cuda", "/opt/cuda", *(f"{os.path.dirname(plugin)}/{e}" for e in beside)
-    paths = [f"{root}/{tool}" for root in roots if root for tool in _CUDA_TOOLS]
-    paths += (os.path.join(f, tool) for f in os.get_exec_path() for tool in ("ptxas", "nvlink"))
-    paths.append("libdevice.10.bc")  # XLA's last resort is the working folder.
-    return list(dict.fromkeys(os.path.realpath(each) for each in paths if os.path.isfile(each)))
-
-
-def _compiler_files(platform: str, cuda_folders: Iterable[str]) -> list[str]:
-    """Returns the files whose contents are in the key."""
-    from jax._src import lib
-
-    files = _libraries_of(sys.modules["jaxlib.version"])
-    if platform == "cuda":
-        plugins = [each for each in _mapped_files() if _CUDA_PLUGIN.search(each)]
-        if len(plugins) != 1 or not lib.cuda_versions:
-            raise host.UnservedError("jax-backend", "JAX's plug-in for CUDA was not recognised")
-        files += *plugins, *_libraries_of(lib.cuda_versions), *_cuda_tools(plugins[0], cuda_folders)
-    return files
-
-
-def _library_identity(path: str) -> object:
-    """NVIDIA's libraries take gigabytes, but the linker has left a digest in most of them."""
-    with open(path, "rb") as file:
-        table, size, count = struct.unpack("<32xQ14xHH", file.read(58))  # of ELF's segments
-        for at in range(table, table + size * count, size):
-            kind, start, length = struct.unpack("<I4xQ16xQ", os.pread(file.fileno(), 40, at))
-            notes = os.pread(file.fileno(), min(length, 4096), start) if kind == _NOTES else b""
-            if note := _BUILD_ID.search(notes):
-                return notes[note.end() :][: ord(note[1])].hex(), os.path.getsize(path)
-    return host.digests([path])
-
-
-def _cuda_libraries() -> object:
-    from jax._src.lib import cuda_versions
-
-    # These calls also load the two libraries. cuDNN's version stands for the parts that it loads
-    # later, since it refuses those of another version.
-    versions = cuda_versions.cudnn_get_version(), cuda_versions.cublas_get_version()
-    names = ((_CUDA_LIBRARY.fullmatch(os.path.basename(path)), path) for path in _mapped_files())
-    loaded = [(name[1], _library_identity(path)) for name, path in names if name]
-    if "libcuda" not in dict(loaded):
-        raise host.UnservedError("jax-backend", "the file of NVIDIA's driver was not found")
-    return versions, sorted(loaded, key=repr)
-
-
-@functools.cache
-def _compiler_identity(platform: str, cuda_folders: tuple[str, ...]) -> str:
-    files = _compiler_files(platform, cuda_folders)
-    identity = host.digests(files), _cuda_libraries() if platform == "cuda" else None
-    if replaced := {f"{each} (deleted)" for each in files}.intersection(_mapped_files()):
-        raise host.UnservedError("jax-backend", f"this process still runs {min(replaced)}")
-    return hashlib.sha256(repr(identity).encode()).hexdigest()
-
-
-@functools.cache
-def _cpu() -> list[str]:
-    with open("/proc/cpuinfo") as info:
-        traits = {line for line in info if line.partition(":")[0].strip() in _CPU_TRAITS}
-    if not any(each.startswith(("flags", "Features")) for each in traits):
-        raise host.UnservedError("jax-backend", "the features of this CPU are not known")
-    return sorted(traits)
 
 
 @functools.lru_cache(64)
@@ -208,7 +115,7 @@ class _Keys:
         self.has_foreign_passes = False
         self._first_flags: list[tuple[str, str]] = []
         self._cores = len(os.sched_getaffinity(0))
-        self._hashing: list[threading.Thread] = []
+        self._hashing: list[Any] = []
 
     def note_start(self, platform: str) -> None:
         """XLA reads its flags once, as a back end starts. Its files are hashed meanwhile."""
@@ -216,14 +123,12 @@ class _Keys:
 
         def hash_files() -> None:
             with contextlib.suppress(Exception):  # The first compile reports it.
-                host.digests(_compiler_files(platform, [lib.cuda_path]))
+                host.digests(jax_compiler.files(platform, [lib.cuda_path]))
 
         self._first_flags = self._first_flags or _xla_flags()
         self._cores = len(os.sched_getaffinity(0))
         if platform in ("cpu", "cuda") and not _is_distributed():
-            thread = threading.Thread(target=hash_files, name="compiled", daemon=True)
-            thread.start()
-            self._hashing.append(thread)
+            self._hashing.append(host.start_thread(hash_files, may_be_cut_off=True))
 
     def of(self, backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> object:
         from jax._src import cache_key
@@ -238,15 +143,15 @@ class _Keys:
                 text = f"the custom call {name} runs code from outside JAX, which no key covers"
                 raise host.UnservedError("jax-custom-call", text)
         settings, cuda_folders = self._settings(options)
-        for thread in self._hashing:
+        for thread in filter(None, self._hashing):
             thread.join()
         uses_cpu = platform == "cpu" or any(word in code for word in _HOST_WORK)
+        cores = self._cores, len(os.sched_getaffinity(0))  # XLA splits loops by their number.
         return (
             (_FORMAT, sys.modules["jax"].__version__, cache_key.custom_hook()),
-            _compiler_identity(platform, cuda_folders),
+            jax_compiler.digest(platform, cuda_folders),
             _device_identity(tuple(devices)),
-            # XLA splits loops by the number of cores.
-            (_cpu(), self._cores, len(os.sched_getaffinity(0))) if uses_cpu else None,
+            (identity.cpu("jax-backend"), *cores) if uses_cpu else None,
             [hashlib.sha256(each).hexdigest() for each in (code, _portable(options))],
             settings,
         )

@@ -223,7 +223,7 @@ def changed(number):
     """As if a new process met other bytes at the end of one of the files in CHANGED."""
     with open(os.environ["CHANGED"].split()[number], "ab") as file:
         file.write(b"\0")
-    sys.modules["_compiled_adapters.jax"]._compiler_identity.cache_clear()
+    sys.modules["_compiled_adapters.jax_compiler"].digest.cache_clear()
     return constant()
 
 
