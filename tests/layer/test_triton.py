@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.release.releases import Release
 from tests.support import ROOT, linked_environment, require, require_root, wait_until, write
 
 VERSIONS = "3.6", "newest"
+KERNELS = ROOT / "tests/programs/triton_kernels.py"
+TUNING = {"program": ROOT / "tests/programs/triton_tuning.py", "TRITON_CACHE_AUTOTUNING": 1}
 
 
 class Application:
@@ -28,9 +31,8 @@ class Application:
         text = f"import triton.language as tl\nN = tl.constexpr({value})\n{more}"
         write(self.site / "settings.py", text)
 
-    def _run(self, run, numbers, flags=("-I",), **variables):
+    def _run(self, run, numbers, flags=("-I",), program=KERNELS, **variables):
         variables.setdefault("TRITON_CACHE_DIR", tempfile.mkdtemp(dir=self.folder))
-        program = ROOT / "tests/programs/triton_kernels.py"
         said = run(self.python, *flags, program, *numbers, PYTHONPATH=None, **variables).stdout
         results = [line for line in said.splitlines() if line.startswith("result")]
         assert len(results) >= len(numbers) or "STALL" in variables, said
@@ -91,6 +93,77 @@ def test_variables_and_ptxas_are_in_the_key(daemon, triton, tmp_path):
     for variables in {"TRITON_DISABLE_LINE_INFO": 1}, {"TRITON_PTXAS_PATH": other}:
         assert triton.served(1, **variables) == triton.direct(1, **variables)
     assert daemon.counted("compiles", "hits") == (3, 0)
+
+
+@pytest.mark.slow
+def test_version_of_an_earlier_ptxas_is_not_in_the_key(daemon, triton, tmp_path):
+    """PyTorch's main process asks for that version before it names the ptxas of its workers."""
+    (other,) = Path(os.environ["COMPILED_TEST_TRITON"], "newest").rglob("bin/ptxas-blackwell")
+    switch = f"import os\nos.environ['TRITON_PTXAS_PATH'] = '{other}'"
+    ask = "from triton.backends.nvidia.compiler import get_ptxas_version\nget_ptxas_version(90)\n"
+    triton.settle(1, switch)
+    triton.served(1)
+    triton.settle(1, ask + switch)
+    assert triton.served(1) == triton.direct(1)
+    assert daemon.counted("compiles", "hits") == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("commit", ["804e69c", "14a8653"])
+def test_earlier_entries_for_inductors_files_stay_hits(new_daemon, tmp_path, commit):
+    """Both had the file's path in the key, and the first had unrelated variables too."""
+    old = new_daemon(**(released := Release(commit, (), ()).unpack(tmp_path / "release")))
+    triton = Application(old, tmp_path, "3.6")
+    generated = write(tmp_path / f"ab/cab{'x' * 49}.py", KERNELS.read_text())
+
+    def results(daemon, **variables):
+        def run(*command, PYTHONPATH, **more):
+            return daemon.serve(*command, **variables | more)
+
+        unrelated = {1: None, 2: "10.0.0.1"}.items()
+        return [
+            triton._run(run, [n], program=generated, TRITON_SERVICE_HOST=x) for n, x in unrelated
+        ]
+
+    expected = results(old, **released)
+    assert old.counted("compiles") == 2
+    old.stop()
+    new = new_daemon(folder=old.folder)
+    assert results(new) == expected and new.counted("hits") == 2
+
+
+@pytest.mark.slow
+def test_timings_are_shared_where_triton_would_cache_them(daemon, any_triton):
+    """The driver is a stand-in. Later processes would find another block faster."""
+    assert any_triton.served("plain", "own_benchmark", FASTEST=32, **TUNING) == ["result 32 3"] * 2
+    later = TUNING | {"FASTEST": 64}
+    results = any_triton.served("plain", "model", "argument", "constant", "own_benchmark", **later)
+    assert results == ["result 32 0"] + ["result 64 3"] * 4
+    assert "its own benchmark or hooks" in daemon.last_cause()
+    assert any_triton.served("configs", **later) == ["result 64 4"]
+    assert any_triton.served("plain", **later | {"TRITON_CACHE_AUTOTUNING": 0}) == ["result 64 3"]
+    any_triton.settle(2)
+    assert any_triton.served("plain", **later) == ["result 64 3"]
+
+
+@pytest.mark.slow
+def test_timings_belong_to_a_driver_and_nobody_waits_for_them(daemon, triton, tmp_path):
+    """An empty library with the name of NVIDIA's stands in for the driver."""
+    drivers = [tmp_path / f"libcuda.so.{each}" for each in (580, 590)]
+    for number, each in enumerate(drivers):
+        daemon.run(["cc", "-shared", "-xc", "-o", each, "-"], stdin=f"int version = {number};")
+    first, second = (TUNING | {"LD_PRELOAD": each} for each in drivers)
+    pid = write(tmp_path / "pid", "")
+    with ThreadPoolExecutor() as threads:
+        stalled = threads.submit(triton.served, "plain", STALL=pid, status=-signal.SIGKILL, **first)
+        wait_until(pid.read_text)
+        try:
+            assert triton.served("plain", FASTEST=16, **first) == ["result 16 3"]
+            assert not stalled.done()
+        finally:
+            os.kill(int(pid.read_text()), signal.SIGKILL)
+    assert triton.served("plain", FASTEST=32, **first) == ["result 16 0"]
+    assert triton.served("plain", FASTEST=32, **second) == ["result 32 3"]
 
 
 def test_unrelated_variables_are_not_in_the_key(daemon, triton):
