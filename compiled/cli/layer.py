@@ -24,8 +24,9 @@ from compiled.cli.run import run as become
 def run(command: tuple[str, ...], summary: bool, summary_file: str | None, strict: bool) -> None:
     """Run an unmodified application, with its builds served by the daemon.
 
-    These are served: OpenCL, NVRTC, HIP RTC, Triton, JAX, nvcc with the host compilers of
-    run-time builders, and what NVIDIA's driver caches (PTX, nvJitLink, cuDNN and cuFFT).
+    These are served: OpenCL, NVRTC, HIP RTC, Triton, torch.compile, JAX, nvcc with the host
+    compilers of run-time builders, and what NVIDIA's driver caches (PTX, nvJitLink, cuDNN and
+    cuFFT).
 
     With a shared tier, or as a container's first process, it returns when the builds are saved.
     """
