@@ -216,8 +216,13 @@ class _Loader:
 
 
 def _start(name: str, module: Any, compiler: Compiler) -> None:
+    known_adapter(name).adapt(module, compiler)
+
+
+def known_adapter(name: str) -> Any:
+    """Returns the adapter, or raises UnservedError if it does not know its package's version."""
     adapter = importlib.import_module(f".{name}", __package__)
-    package = sys.modules[module.__name__.partition(".")[0]]
+    package = sys.modules[adapter.WAITS_FOR.partition(".")[0]]
     version = str(getattr(package, "__version__", "of an unknown version"))
     numbers = tuple(map(int, re.findall(r"\d+", version)))
     oldest, newest = adapter.VERSIONS
@@ -226,4 +231,4 @@ def _start(name: str, module: Any, compiler: Compiler) -> None:
         title = getattr(adapter, "TITLE", package.__name__)
         text = f"{title} {version} is left alone; {known} are served"
         raise UnservedError(f"{name}-version", text)
-    adapter.adapt(module, compiler)
+    return adapter

@@ -44,6 +44,8 @@ _NEEDS_A_COMPILE = (
 )
 # With one of these, AOTAutograd's entry holds Inductor's output, perhaps from a stale local cache.
 _BUNDLING = "_functorch.config.bundled_autograd_cache", "_dynamo.config.caching_precompile"
+# PyTorch's key leaves these out, but each kernel in an entry keeps those of its maker.
+_KERNELS_CACHES = "autotune_local_cache", "autotune_remote_cache", "bundled_autotune_remote_cache"
 _GENERATORS = "cpu_backend", "cuda_backend", "max_autotune_gemm_backends"
 
 
@@ -121,6 +123,7 @@ def _gpu(index: int) -> object:
     cudnn = torch.backends.cudnn.is_available() and torch._C._cudnn.getVersionInt()
     if "triton" not in sys.modules:
         return model, cudnn
+    host.known_adapter("triton")
     from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend
 
@@ -163,6 +166,7 @@ def _switches() -> object:
     einsum = torch.backends.opt_einsum
     found += einsum.is_available(), einsum.enabled, einsum.strategy
     found += torch.backends.mha.get_fastpath_enabled(), torch.is_autocast_cache_enabled()
+    found += (_setting(f"_inductor.config.{each}") for each in _KERNELS_CACHES)
     for config in "_dynamo.config", "fx.experimental._config", "_functorch.config":
         found += _flags(_setting(config))
     return repr(found), {n: v for n, v in dict(os.environ).items() if _STEERING.match(n)}

@@ -197,13 +197,14 @@ def test_graphs_kernels_and_configs_for_a_stand_in_gpu(daemon, any_torch, tmp_pa
 
     warm = dict.fromkeys(("second_gpu", "attention", "tuned", "tuned_in_worker"), (0, 0))
     warm |= {"other_bias": (1, 1), "other_model": (1, 0), "switched_off": (1, 0), "kept": (0, 0)}
-    given["TORCHINDUCTOR_CACHE_DIR"] = tmp_path / "kept"
+    given["TORCHINDUCTOR_CACHE_DIR"] = given["TRITON_CACHE_DIR"] = tmp_path / "kept"
     second, compiled = any_torch.served(*warm, **given)
     assert compiled == warm and second["second_gpu"] == first["second_gpu"]
     assert first["attention"] == second["attention"] != second["other_bias"]
     assert second["tuned"] == second["tuned_in_worker"] == first["tuned"][-1:]
     assert second["other_model"] == second["switched_off"] == first["tuned"]
-    assert daemon.counted("passed_through") == 0
+    # The worker's case switches the cache of graphs off.
+    assert daemon.counted("passed_through", "pass_reasons.inductor-uncacheable") == (1, 1)
 
     # The pickles that we leave in the local cache load in a process that has no adapter.
     assert any_torch.direct("kept", **given) == ({"kept": second["tuned"]}, {"kept": (0, 0)})

@@ -45,7 +45,7 @@ def attention(slope):
         return score + (key - query) * slope
 
     inputs = (gpu.tensor(1, 1, 128, 16, dtype=torch.float16) for _ in range(3))
-    mask = create_block_mask(lambda *places: places[2] >= places[3], 1, 1, 128, 128, "cpu")
+    mask = create_block_mask(lambda batch, head, query, key: key <= query, 1, 1, 128, 128, "cpu")
     for name, each in vars(mask).items():
         if isinstance(each, torch.Tensor):
             setattr(mask, name, gpu.tensor(*each.shape, dtype=each.dtype))

@@ -3,6 +3,7 @@
 Tensors are fake, and no kernel is loaded or launched. All else is the real Inductor and Triton.
 """
 
+import sys
 import types
 
 import torch
@@ -11,7 +12,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._inductor import config, output_code
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.fx_passes import joint_graph
-from torch._inductor.runtime import triton_heuristics
+from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
@@ -74,10 +75,12 @@ triton.runtime.driver.set_active(
 )
 torch._C._cuda_getCurrentRawStream = None
 OutputGraph.example_inputs = _example_inputs
+triton_helpers.set_driver_to_gpu = lambda: None
 AsyncCompile.triton = _compile_without_driver
 triton_heuristics.CachingAutotuner._make_launchers = lambda kernel: kernels.append(kernel)
 output_code.CompiledFxGraph.__call__ = _launch
-# These two compute on the device.
+# These three would use the device.
+sys.modules["torch._higher_order_ops.flex_attention"]._permute_strides = lambda result, _: result
 joint_graph.lazy_init = lambda *_: None
 config.joint_graph_constant_folding = False
 config.compile_threads = 1
