@@ -207,7 +207,8 @@ def test_graphs_kernels_and_configs_for_a_stand_in_gpu(daemon, any_torch, tmp_pa
     assert daemon.counted("passed_through", "pass_reasons.inductor-uncacheable") == (1, 1)
 
     # The pickles that we leave in the local cache load in a process that has no adapter.
-    assert any_torch.direct("kept", **given) == ({"kept": second["tuned"]}, {"kept": (0, 0)})
+    # That one seeks the best config in the folder of the graph's maker, and so tunes again.
+    assert any_torch.direct("kept", **given) == ({"kept": first["tuned"]}, {"kept": (0, 0)})
 
 
 def test_unknown_pytorch_is_left_alone(daemon, tmp_path):

@@ -1,8 +1,8 @@
 """inductor_graphs CASE...: runs each case through `torch.compile`, with an empty local cache.
 
 For each it prints a line of JSON: its name, its results, and how many graphs were traced and how
-many lowered. A `+` after its name makes a case another program, which PyTorch's key may take for the
-same. Most graphs are matrix products, for which Inductor needs no C++ compiler.
+many lowered. A `+` after its name makes a case another program, which PyTorch's key may take for
+the same. Most graphs are matrix products, for which Inductor needs no C++ compiler.
 """
 
 import contextlib

@@ -16,6 +16,7 @@ import pytest
 
 import compiled
 from compiled_daemon.worker.confine import landlock_version
+from tests.daemons import Wire
 from tests.support import (
     kernel,
     other_pocl,
@@ -77,6 +78,26 @@ def test_what_a_user_made_is_served_to_no_other(shared, tmp_path):
     served = [shared.client.get(each.digest) for each in shared.client.entries()]
     assert len(served) == 3 and [each.binary for each in served if each] == [b"owner"]
     assert shared.client.export_bundle(tmp_path / "bundle").binaries == 1
+
+
+def test_what_a_user_wrote_without_a_lease_is_read_by_no_other(shared):
+    """Inductor's entries take this way. They are pickles, which run code in their reader."""
+    claim = {"type": "claim", "key": b"k" * 32, "maker": "inductor"}
+
+    def ask(account, **message):
+        os.seteuid(pwd.getpwnam(account).pw_uid)  # The daemon knows who has connected.
+        try:
+            wire = Wire(shared.socket)
+        finally:
+            os.seteuid(0)
+        with wire:
+            wire.send(1, claim=claim, **message)
+            return wire.receive()[1].get("binary")
+
+    shared.socket.chmod(0o666)
+    ask("nobody", type="deliver", lease=0, value=b"pickle")
+    read = [ask(account, type="read") for account in ("nobody", "daemon", "root")]
+    assert read == [b"pickle", None, None]
 
 
 def private(daemon, account, name, text):
