@@ -45,9 +45,13 @@ def _requests(command: Sequence[str]) -> Iterator[Request]:
     """Neither takes GPU memory: NVRTC needs no driver, and a spare worker loads none."""
     from compiled.client import variables
     from compiled.compilers.cuda import BACKEND, installation
+    from compiled.compilers.opencl.environment import names_a_driver
     from compiled.protocol import messages as m
     from compiled.protocol.records import LoadedFile
 
+    environment = variables.environment("opencl")
+    if not settings.is_skipped("opencl") and names_a_driver(environment):
+        yield m.StartSpare(environment=environment)
     if not settings.is_skipped("nvrtc") and (nvrtc := installation.library(_packages_of(command))):
         # For this build, which is not kept, the daemon hashes the library and a worker loads it.
         yield m.Build(
@@ -57,11 +61,6 @@ def _requests(command: Sequence[str]) -> Iterator[Request]:
             trial=True,
             environment=variables.beginning_with(BACKEND.variables),
         )
-    from compiled.compilers.opencl.environment import names_a_driver
-
-    environment = variables.environment("opencl")
-    if not settings.is_skipped("opencl") and names_a_driver(environment):
-        yield m.StartSpare(environment=environment)
 
 
 def _packages_of(command: Sequence[str]) -> list[str]:

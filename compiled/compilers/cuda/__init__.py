@@ -172,6 +172,8 @@ class Cuda(rtc.RuntimeCompiler):
     def prepare(self, scratch: Path, library: bytes) -> None:
         super().prepare(scratch, library)
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # newer versions of NVRTC keep a cache there too
+        if self.serves_verbatim():  # For that cache they start the driver, which takes GPU memory.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     @functools.cache  # noqa: B019 (there is one instance)
     def architectures(self) -> list[Device]:

@@ -71,6 +71,9 @@ class WorkerPool:
         """
         if ask and self._config.now.isolation == "thread":
             profile = profile._replace(own_process=True)
+        if (spare := self._spare) and spare.profile == profile and not spare.started.done():
+            # A new worker would be ready no sooner.
+            await asyncio.wrap_future(self._threads.submit(spare.started.exception))
         lend = self._lends_libraries
         try:
             answer = await self._attempt(profile, self._take(profile), message, limits, ask)
