@@ -74,7 +74,8 @@ class LeavingHandlers:
         counts = {what: sum(not each.done() for each in tasks) for what, tasks in left.items()}
         last = [self._tasks.start(self._save())]
         if self._tier:
-            last += self._tier.give_up_leases([*builds, *uploads])
+            self._tier.give_up_leases([*builds, *uploads])
+            last.append(self._tasks.start(self._tier.finish_releases()))
         await asyncio.wait(last, timeout=_LAST_SECONDS)
         warnings = []
         if undone := ", ".join(f"{what} ({count})" for what, count in counts.items() if count):

@@ -28,6 +28,7 @@ class HeadStarts:
     def seconds_for(self, wanted: Wanted, tier: Tier) -> float:
         """Returns how long the build may run without a lease, or 0 if the store goes first."""
         is_likely_new = self._misses >= _MISSES_IN_A_ROW and not tier.trails.foresees(wanted.digest)
+        is_likely_new &= not tier.last_rejection  # `why` must be able to name an altered entry.
         is_worth_it = tier.is_far and wanted.ticket.is_urgent and len(tier.lookups) < _MOST_LOOKUPS
         # Nothing tells beforehand how long a build is, so one that cannot be stopped never races.
         if not (is_likely_new and is_worth_it and wanted.can_be_stopped):

@@ -30,7 +30,7 @@ class FleetLease:
     Leaving its context releases it, unless an upload has taken it over.
     """
 
-    def __init__(self, release: Callable[[bool], asyncio.Task[None]] | None = None) -> None:
+    def __init__(self, release: Callable[[bool], None] | None = None) -> None:
         self._release = release
         self.holder: asyncio.Task[Any] | None = None  # the build, or else its upload
 
@@ -38,10 +38,11 @@ class FleetLease:
     def is_held(self) -> bool:
         return self._release is not None
 
-    def release(self, *, failed: bool = False) -> asyncio.Task[None] | None:
-        """Returns the task that tells the store, unless it was released before."""
+    def release(self, *, failed: bool = False) -> None:
+        """The store is told in the background, unless it was released before."""
         release, self._release = self._release, None
-        return release(failed) if release else None
+        if release:
+            release(failed)
 
     def __enter__(self) -> None:
         pass
@@ -92,12 +93,10 @@ class FleetLeases:
         with contextlib.suppress(UnavailableError):
             await self._link.call(lambda store: store.change_lease(key, token, value))
 
-    def _release(
-        self, key: str, token: bytes, renewal: asyncio.Task[None], failed: bool
-    ) -> asyncio.Task[None]:
+    def _release(self, key: str, token: bytes, renewal: asyncio.Task[None], failed: bool) -> None:
         renewal.cancel()
         del self.held[token]
-        return self._writes.start(self._change(key, token, _FAILED if failed else b""))
+        self._writes.start(self._change(key, token, _FAILED if failed else b""))
 
     async def wait(self, key: str, seconds: float) -> None:
         """Returns when nobody holds the lease, the store fails, or the time is up."""

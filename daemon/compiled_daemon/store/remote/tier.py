@@ -39,7 +39,7 @@ from compiled_daemon.store.remote.trails import Trails
 
 T = TypeVar("T")
 _AT_ONCE = 4  # transfers that a client waits for, and as many others
-_FAR_SECONDS = 0.003  # of a round trip
+_FAR_SECONDS = 0.005  # of a round trip
 _PATIENCE = 10  # times the timeout, for a write
 _REFUSAL_SECONDS = 10  # after which the server may have changed its mind
 
@@ -260,10 +260,10 @@ class Tier:
         lease.holder = self.uploads.start(work())
         return lease.holder
 
-    def give_up_leases(self, holders: Collection[asyncio.Task[Any]]) -> list[asyncio.Task[None]]:
+    def give_up_leases(self, holders: Collection[asyncio.Task[Any]]) -> None:
         """Lets other nodes go ahead, though these builds and uploads have not ended."""
-        leases = [each for each in self._leases.held.values() if each.holder in holders]
-        return [task for each in leases if (task := each.release())]
+        for lease in [each for each in self._leases.held.values() if each.holder in holders]:
+            lease.release()
 
     async def offer(self, entry: Entry) -> bool:
         """Stores what was built earlier, if the store lacks it. Returns whether it is there now."""
@@ -374,7 +374,10 @@ class Tier:
     async def finish_writes(self) -> None:
         self.trails.end_run()
         await self.uploads.finish_present()
-        await self._writes.finish_present()  # The end of an upload releases its lease.
+        await self.finish_releases()  # The end of an upload releases its lease.
+
+    async def finish_releases(self) -> None:
+        await self._writes.finish_present()
         await self._link.finish_changes()
 
     async def close(self) -> None:
