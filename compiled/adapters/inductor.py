@@ -31,7 +31,7 @@ Holds = Callable[[str | None], bool]  # says whether an entry's guards hold
 
 TITLE = "PyTorch"
 WAITS_FOR = "torch._inductor.codecache"
-VERSIONS = (2, 10), (2, 14)
+VERSIONS = (2, 10), (2, 16)
 _MOST_VARIANTS = 8
 _CPP_KERNEL = b"async_compile.cpp"
 

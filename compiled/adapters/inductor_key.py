@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import glob
 import hashlib
+import importlib.util
 import json
 import os
 import re
@@ -33,12 +34,15 @@ _TOOL_VARIABLES = "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LI
 # With one of these, each rank's compile waits for those of the others. A hit would strand them.
 _RANKS_COMPILE_TOGETHER = (
     "_functorch.config._sync_decision_cross_ranks",
+    "_functorch.config._sync_cache_decision_cross_ranks",
     "_inductor.config.distributed_max_autotune_gemm",
     "_inductor.config.reorder_for_compute_comm_overlap",
     "_inductor.config.aten_distributed_optimizations.enable_overlap_scheduling",
     "_inductor.config_comms.runtime_estimations_align_across_all_distributed_ranks",
 )
-_NEEDS_A_COMPILE = (
+_UNSERVED = (
+    "_dynamo.config.use_cpp_fake_tensor",  # The key reads devices and aliases from Python's fakes.
+    "_inductor.config.triton.tlx_mode",  # It lets a fork of Triton patch Inductor.
     "_inductor.config.trace.enabled",
     "_inductor.config.unsafe_skip_cache_dynamic_shape_guards",
 )
@@ -121,8 +125,10 @@ def _gpu(index: int) -> object:
 
     model = identity.gpu_model(torch.cuda, index)
     cudnn = torch.backends.cudnn.is_available() and torch._C._cudnn.getVersionInt()
+    # Inductor gives some products to CuTe's kernels, unasked, wherever that package is installed.
+    libraries = cudnn, importlib.util.find_spec("cutlass") is not None
     if "triton" not in sys.modules:
-        return model, cudnn
+        return model, libraries
     host.known_adapter("triton")
     from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend
@@ -132,7 +138,8 @@ def _gpu(index: int) -> object:
     backend = make_backend(GPUTarget("cuda", properties.major * 10 + properties.minor, 32))
     if found := triton_compiler.obstacle(backend, None):
         raise host.UnservedError(*found)
-    return model, cudnn, _gpu_tools(), triton_compiler.variables(), triton_compiler.chosen_knobs()
+    settings = triton_compiler.variables(), triton_compiler.chosen_knobs()
+    return model, libraries, _gpu_tools(), settings
 
 
 def _hardware(devices: set[Any]) -> dict[str, object]:
@@ -167,6 +174,8 @@ def _switches() -> object:
     found += einsum.is_available(), einsum.enabled, einsum.strategy
     found += torch.backends.mha.get_fastpath_enabled(), torch.is_autocast_cache_enabled()
     found += (_setting(f"_inductor.config.{each}") for each in _KERNELS_CACHES)
+    # A wrapper for partitions is applied after a hit too, but its presence decides on the cuts.
+    found.append(_setting("_inductor.utils._unstable_customized_partition_wrapper.wrapper") is None)
     for config in "_dynamo.config", "fx.experimental._config", "_functorch.config":
         found += _flags(_setting(config))
     return repr(found), {n: v for n, v in dict(os.environ).items() if _STEERING.match(n)}
@@ -220,7 +229,7 @@ def _check_settings(graph: Graph, world_size: int) -> None:
     if world_size > 1 and (name := next(filter(_setting, _RANKS_COMPILE_TOGETHER), None)):
         text = f"with torch.{name}, each rank's compile waits for the others"
         raise host.UnservedError("inductor-ranks", text)
-    if name := next(filter(_setting, _NEEDS_A_COMPILE + (_BUNDLING if is_traced else ())), None):
+    if name := next(filter(_setting, _UNSERVED + (_BUNDLING if is_traced else ())), None):
         raise host.UnservedError("inductor-setting", f"torch.{name} is set")
     generators = ",".join(_setting(f"_inductor.config.{each}") for each in _GENERATORS)
     if others := set(re.findall(r"\w+", generators.upper())) - {"ATEN", "TRITON", "CPP"}:

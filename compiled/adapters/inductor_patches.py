@@ -43,6 +43,15 @@ _COMPILING = re.compile(
     re.VERBOSE,
 )
 _DESCRIPTORS = classmethod, property, functools.partialmethod
+# Where code can be registered for a device, under its name or a tuple with that: module and name.
+_BY_DEVICE = (
+    ("torch._dynamo.device_interface", "device_interfaces"),
+    ("torch._inductor.codegen.common", "custom_backend_passes"),
+    ("torch._inductor.codegen.common", "device_op_overrides_dict"),
+    ("torch._inductor.heuristics.registry", "_HEURISTIC_REGISTRY"),
+    ("torch._inductor.template_heuristics.registry", "_TEMPLATE_HEURISTIC_REGISTRY"),
+    ("torch._inductor.runtime.static_triton_launcher", "_STATIC_LAUNCHER_REGISTRY"),
+)
 # Libraries often wrap these, and no graph calls them.
 _HARMLESS = "torch.load", "torch.save", "torch.compile", "torch.manual_seed"
 # A lookup of this symbol succeeds in every library that is linked to PyTorch's.
@@ -154,13 +163,22 @@ def _registries() -> Iterator[Table]:
     yield "Inductor's lowerings", lowering.lowerings
     yield "Inductor's lowerings", getattr(lowering, "user_lowerings", {})
     yield "the Python dispatcher", dict(enumerate(_python_dispatcher()))
-    yield "Inductor", {"its choices": type(V.choices)}
+    for each in V.choices, *vars(V.choices).get("_choices", ()):  # It may be made up of several.
+        yield "Inductor", {"its choices": type(each)}
     for device in "cpu", "cuda":
         yield "Inductor's back ends", vars(common.device_codegens[device])
-        yield "Inductor's back ends", {device: common.custom_backend_passes.get(device)}
+    for module, name in _BY_DEVICE:
+        yield f"{module}.{name}", dict(_for_our_devices(getattr(sys.modules.get(module), name, {})))
     yield "Inductor's patterns", dict(enumerate(_pattern_functions()))
     for config in _inductor.config, _functorch.config:
         yield config.__name__, dict(_chosen_values(config))
+
+
+def _for_our_devices(table: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    for key, value in table.items():
+        device = key[1] if isinstance(key, tuple) else key
+        if device is None or device.partition(":")[0] in ("cpu", "cuda"):
+            yield key, value if callable(value) else type(value)
 
 
 def _python_dispatcher() -> Iterator[Any]:

@@ -230,6 +230,30 @@ def custom_pass():
         return run(product, matrix(), matrix() + 1)
 
 
+def choices():
+    """Where PyTorch can combine several handlers, the combination is of a class of its own."""
+    from torch._inductor import choices
+    from torch._inductor.virtualized import V
+
+    class Choices(choices.InductorChoices):
+        def uuid(self):
+            return "never changed"
+
+    combine = getattr(choices, "_ComposedInductorChoices", lambda handlers: handlers[0])
+    with V.set_choices_handler(combine([Choices(), Choices()])):
+        return run(product, matrix(14), matrix())
+
+
+def device_code():
+    from torch._inductor.codegen import common
+
+    class Overrides(type(common.get_device_op_overrides("cpu"))):
+        pass
+
+    with mock.patch.dict(common.device_op_overrides_dict, cpu=Overrides()):
+        return run(product, matrix(15), matrix())
+
+
 def own_back_end():
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
