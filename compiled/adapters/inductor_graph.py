@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from . import inductor_patches
+from . import host, inductor_patches
 from .inductor_patches import foreign_home, is_own, refuse
 
 # The higher-order operators that have all their code in subgraphs or arguments.
@@ -17,6 +17,15 @@ _TRANSPARENT = re.compile(
     |invoke_subgraph|auto_functionalized(_v2)?|with_effects|\w*run_\w+_rng_state|foreach_map""",
     re.VERBOSE,
 )
+
+
+def _check_is_made_of_sizes(number: Any) -> None:
+    """The trace may take a Python float for a constant, and no entry keeps the guard on that."""
+    from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+    if any(symbol_is_type(each, SymT.FLOAT) for each in number.free_symbols):
+        text = "the graph takes a Python float that may vary, on which PyTorch's entry has no guard"
+        raise host.UnservedError("inductor-uncacheable", text)
 
 
 class Survey:
@@ -54,6 +63,8 @@ class Survey:
             self._visit(node.target)
         self._visit([node.args, node.kwargs])
         value = node.meta.get("val", node.meta.get("example_value"))
+        if isinstance(value, torch.SymFloat):
+            _check_is_made_of_sizes(value.node.expr)
         results = value if isinstance(value, list | tuple) else [value]
         self._visit([each for each in results if isinstance(each, torch.Tensor)])
         if notes := {n: node.meta[n] for n in ("custom", "recompute") if node.meta.get(n)}:

@@ -41,6 +41,7 @@ _RANKS_COMPILE_TOGETHER = (
     "_inductor.config_comms.runtime_estimations_align_across_all_distributed_ranks",
 )
 _UNSERVED = (
+    "_inductor.config.freezing",  # An entry can hold the values of weights that no key has.
     "_dynamo.config.use_cpp_fake_tensor",  # The key reads devices and aliases from Python's fakes.
     "_inductor.config.triton.tlx_mode",  # It lets a fork of Triton patch Inductor.
     "_inductor.config.trace.enabled",
@@ -201,9 +202,16 @@ def _tracing(graph: Graph) -> object:
         if isinstance(each, torch.Tensor) and each.layout == torch.strided:
             owner = owners.setdefault(each.untyped_storage()._cdata, number)
             if owner != number:
-                offsets = each.storage_offset(), graph.inputs[owner].storage_offset()
-                aliases.append((number, owner, str(offsets)))
+                aliases.append((number, owner))
     return fields, config.static_input_indices, sorted(decomposed), aliases
+
+
+def _offsets(graph: Graph) -> list[str]:
+    """PyTorch's keys leave these out, though `as_strided` goes by them."""
+    import torch
+
+    tensors = (x for x in graph.inputs if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+    return [str(each.storage_offset()) for each in tensors]
 
 
 def _check_caller() -> None:
@@ -266,6 +274,7 @@ def of(graph: Graph) -> Key:
     hardware = _hardware(survey.devices)
     parts = (
         (_FORMAT, graph.own_key, _installation(), hardware, _switches(), survey.annotations),
+        _offsets(graph),
         _tracing(graph) if is_traced else None,
         (distributed.get_rank(), world_size) if is_in_job and survey.has_collective else None,
     )

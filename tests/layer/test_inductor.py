@@ -18,7 +18,9 @@ pytestmark = pytest.mark.slow
 # How many graphs a new container still traces and lowers.
 SHARED = dict.fromkeys(("training", "constant", "operator", "precision", "flag", "guards"), (0, 0))
 SHARED |= dict.fromkeys(("constant_tensor", "shared_memory"), (0, 0))
+SHARED["offset"] = (0, 0)
 ONLY_TRACED = dict.fromkeys(("function", "composite_operator", "subclass", "own_back_end"), (1, 0))
+ONLY_TRACED["varying_float"] = (1, 0)
 LEFT_ALONE = {
     "custom_operator": ((1, 1), "the custom operator own::square"),
     "overridden_formula": ((1, 2), "aten::linalg_matrix_exp has a kernel for Autograd"),
@@ -30,6 +32,7 @@ LEFT_ALONE = {
     "pattern": ((1, 1), "into Inductor's patterns"),
     "choices": ((1, 1), "into Inductor, as its choices"),
     "device_code": ((1, 1), "device_op_overrides_dict, as cpu"),
+    "frozen": ((1, 1), "freezing is set"),
     "switched_off": ((1, 1), "remote cache"),
     "own_remote": ((1, 1), "remote cache"),
 }

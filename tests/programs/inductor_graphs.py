@@ -102,6 +102,35 @@ def shared_memory():
         return run(overwrite, x, x.view(4, 4) if CHANGED else matrix(), z)
 
 
+def varying_float():
+    """One use makes a tensor of it, and the other a constant."""
+
+    def scaled(x, factor):
+        return torch.addmm(x, x, x, alpha=factor), x * factor
+
+    with config.patch(fallback_by_default=True):
+        compiled = torch.compile(scaled, dynamic=True)
+        return [each.tolist() for each in compiled(matrix(), 2.5 if CHANGED else 1.5)]
+
+
+def frozen():
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.tensor(3.0 if CHANGED else 2.0))
+
+        def forward(self, x):
+            return x * self.scale
+
+    with config.patch(freezing=True, fallback_by_default=True), torch.no_grad():
+        return run(Scaled().eval(), matrix())
+
+
+def offset():
+    rows = matrix(8)[2 if CHANGED else 1 :][:5]
+    return run(lambda x: x.as_strided((2, 2), (2, 1), 12) @ x[:2, :2], rows)
+
+
 def function():
     class Function(torch.autograd.Function):
         @staticmethod
