@@ -49,7 +49,8 @@ def main():
         compileall.compile_dir(package.__path__[0], quiet=1)
     rows = []
     for name in given.names or ALL:
-        with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), given.repeats) as lab:
+        scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        with scratch as folder, Lab(Path(folder), given.repeats) as lab:
             if not rows:
                 print(lab.hardware)
             try:

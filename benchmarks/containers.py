@@ -24,7 +24,8 @@ class Container:
         self.empty()
 
     def empty(self):
-        shutil.rmtree(self.home)
+        # A daemon that has stopped may still be removing its own files.
+        shutil.rmtree(self.home.rename(tempfile.mkdtemp(dir=self.folder)), ignore_errors=True)
         (self.home / "cache").mkdir(parents=True)  # Without it, PyTorch turns its cache off.
         # An installed package ships these, and a checkout would compile them in each container.
         (built,) = {Path(each).parent for each in (layer.library(), layer.observer())}

@@ -137,7 +137,7 @@ def main():
     )
 
     def report(name):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             try:
                 rows[name] = measure(Path(folder), name, name in given.herd.split(","))
             except RuntimeError as error:

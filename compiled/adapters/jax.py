@@ -117,18 +117,23 @@ class _Keys:
         self._cores = len(os.sched_getaffinity(0))
         self._hashing: list[Any] = []
 
+    def hash_ahead(self, files: Callable[[], list[str]]) -> None:
+        """Has the daemon hash these files, while the application goes on."""
+
+        def work() -> None:
+            with contextlib.suppress(Exception):  # The first compile reports it.
+                host.digests(files())
+
+        self._hashing.append(host.start_thread(work, may_be_cut_off=True))
+
     def note_start(self, platform: str) -> None:
         """XLA reads its flags once, as a back end starts. Its files are hashed meanwhile."""
         from jax._src import lib
 
-        def hash_files() -> None:
-            with contextlib.suppress(Exception):  # The first compile reports it.
-                host.digests(jax_compiler.files(platform, [lib.cuda_path]))
-
         self._first_flags = self._first_flags or _xla_flags()
         self._cores = len(os.sched_getaffinity(0))
         if platform in ("cpu", "cuda") and not _is_distributed():
-            self._hashing.append(host.start_thread(hash_files, may_be_cut_off=True))
+            self.hash_ahead(lambda: jax_compiler.files(platform, [lib.cuda_path]))
 
     def of(self, backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> object:
         from jax._src import cache_key
@@ -308,3 +313,4 @@ def adapt(compiler: Any, daemon: host.Compiler) -> None:
     for name in "register_xla_transform", "register_xla_transform_c_api":
         _before(getattr(lib, "_xla", None), name, note_pass, daemon)
     compiler.backend_compile_and_load = shared
+    keys.hash_ahead(jax_compiler.largest_files)

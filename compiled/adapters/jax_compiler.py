@@ -49,6 +49,14 @@ def files(platform: str, cuda_folders: Iterable[str]) -> list[str]:
     return paths
 
 
+def largest_files() -> list[str]:
+    """Returns those that take the longest to hash, as far as they are known at JAX's import."""
+    jaxlib = sys.modules["jaxlib.version"]
+    packages = glob.escape(os.path.dirname(os.path.dirname(jaxlib.__file__ or "")))
+    plugins = glob.glob(f"{packages}/jax_plugins/*/xla_cuda_plugin.so")
+    return [*_libraries_of(jaxlib), *map(os.path.realpath, plugins)]
+
+
 def _cuda_libraries() -> object:
     from jax._src.lib import cuda_versions
 
