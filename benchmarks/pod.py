@@ -60,6 +60,7 @@ class Workload:
         variables = {
             "BUILT": os.environ.get("BUILT", folder),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "PYTHONHASHSEED": 0,  # NumPyro takes the order of some operations from a set.
             "OMP_NUM_THREADS": 1,  # Idle threads would spin, and count as CPU time.
         }
         self.container = Container(folder, **variables)
