@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -55,7 +56,14 @@ def pytest_unconfigure():
 @pytest.fixture(scope="session", autouse=True)
 def _usual_driver():
     """The loader reads its variables once, which must not be while a test has changed them."""
-    first_context()
+    return first_context().devices[0].platform.name
+
+
+@pytest.fixture(autouse=True)
+def _chatty_driver(_usual_driver):
+    """Intel's runtime has a log for every build, of which PyOpenCL warns with or without us."""
+    if "Intel" in _usual_driver:
+        warnings.filterwarnings("ignore", "Non-empty compiler output")
 
 
 @pytest.fixture
