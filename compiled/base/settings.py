@@ -91,6 +91,11 @@ def client_socket_path() -> Path:
     return SYSTEM_SOCKET if shared else path
 
 
+def may_start_own_daemon() -> bool:
+    """Whether one may be started ahead of a build, which it may not beside the system's."""
+    return autostart() and client_socket_path() != SYSTEM_SOCKET
+
+
 def trusted_owners() -> set[int]:
     named = os.environ.get("COMPILED_TRUSTED_UID", "")
     return {0, os.geteuid(), int(named) if named.isdecimal() else 0}

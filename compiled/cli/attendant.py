@@ -72,7 +72,7 @@ def look(since: float) -> None:
     """Starts the daemon, and warns of a shared tier that does not work."""
     from compiled.client.transport import autostart
 
-    if settings.autostart() and settings.client_socket_path() != settings.SYSTEM_SOCKET:
+    if settings.may_start_own_daemon():
         autostart.start_or_warn(settings.socket_path())
     trouble(False, since)
     warn_of(m.CheckRemote(since, will_flush=True))

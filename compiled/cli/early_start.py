@@ -18,17 +18,14 @@ if TYPE_CHECKING:
     from compiled.protocol.messages import Request
 
 
-def _may_start() -> bool:
-    return settings.autostart() and settings.client_socket_path() != settings.SYSTEM_SOCKET
-
-
 def start_daemon(standby_for: int = 0) -> bool:
     """Returns whether this call has started one."""
     from compiled.client.transport import autostart
     from compiled.errors import CompiledError
 
     with contextlib.suppress(CompiledError, OSError):
-        return _may_start() and autostart.start(settings.socket_path(), None, standby_for)
+        if settings.may_start_own_daemon():
+            return autostart.start(settings.socket_path(), None, standby_for)
     return False
 
 
@@ -81,7 +78,8 @@ def detach(command: Sequence[str]) -> None:
 
     With only one CPU that would delay the command, so the daemon then starts at the first build.
     """
-    if len(os.sched_getaffinity(0)) < 2 or not _may_start() or settings.socket_path().exists():
+    is_needed = settings.may_start_own_daemon() and not settings.socket_path().exists()
+    if not is_needed or len(os.sched_getaffinity(0)) < 2:
         return
     from compiled.base.libraries import adopts_orphans
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from compiled_daemon.commands import probes
 from compiled_daemon.commands.request import Request
@@ -16,7 +17,7 @@ _ASSERT = re.compile(
 )
 # CUB includes these. One defines `source_location`, and the other uses it only on the host.
 _FOR_HOST_ERRORS = re.compile(rb'/cuda/std/(?:source_location|__exception/cuda_error\.h)"')
-_WAYS_TO_THEM = b"source_location", b"__format_cuda_error", b"__throw_cuda_error"
+_NAMES_IN_THEM = b"source_location", b"__format_cuda_error", b"__throw_cuda_error"
 
 
 async def can_read_its_folder(request: Request, trace: Trace, files: list[bytes]) -> bool:
@@ -32,16 +33,29 @@ async def can_read_its_folder(request: Request, trace: Trace, files: list[bytes]
 
 
 async def _asks_for_its_path(request: Request, texts: list[bytes]) -> bool:
-    words, has_host_code = list(_BUILTINS), not request.options.has("-cubin", "-ptx", "-fatbin")
+    places = await _places_of(_BUILTINS, request, texts)
+    if not places:
+        return places is None
+    if not request.options.has("-cubin", "-ptx", "-fatbin"):
+        return True
+    if not all(map(_FOR_HOST_ERRORS.search, places)):
+        return True
+    places = await _places_of(_NAMES_IN_THEM, request, texts)
+    return places is None or not all(map(_FOR_HOST_ERRORS.search, places))
+
+
+async def _places_of(
+    words: Iterable[bytes], request: Request, texts: list[bytes]
+) -> set[bytes] | None:
+    """Returns the line markers of the headers that use these words, other than in an `assert`.
+
+    It is None if a generated file has one of them, or if that cannot be told.
+    """
+    places = set()
     for word in words:
         if (lines := await probes.lines_with(request.caller, word, texts)) is None:
-            return True
-        for marker, line in lines:
-            if any(folder in marker for folder in request.folders):
-                return True
-            if word not in _ASSERT.sub(b"", line):
-                continue
-            if has_host_code or not _FOR_HOST_ERRORS.search(marker):
-                return True
-            words += (each for each in _WAYS_TO_THEM if each not in words)
-    return False
+            return None
+        if any(folder in marker for marker, _ in lines for folder in request.folders):
+            return None
+        places |= {marker for marker, line in lines if word in _ASSERT.sub(b"", line)}
+    return places
