@@ -93,8 +93,17 @@ def _fill(daemon, count):
 def listing(lab):
     _fill(daemon := lab.daemon(), 20_000)
     assert len(daemon.cli("ls").stdout.splitlines()) == 20_002
-    ways = lambda: timed(daemon.cli, "ls"), lambda: timed(daemon.client.entries)
-    yield Row("`ls` of 20,000 entries", "`client.entries()`", *in_turns(lab.repeats, *ways))
+
+    def listed(rivals):
+        """Each rival is a process that only computes, at the same priority as ours."""
+        with contextlib.ExitStack() as stack:
+            for _ in range(rivals):
+                rival = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+                stack.callback(rival.kill)
+            return timed(daemon.cli, "ls")
+
+    samples = in_turns(lab.repeats, lambda: listed(lab.cores), lambda: listed(0))
+    yield Row("`ls` of 20,000 entries, every core busy", "idle", *samples)
 
 
 def scale(lab):
