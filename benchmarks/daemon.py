@@ -95,10 +95,11 @@ def listing(lab):
     assert len(daemon.cli("ls").stdout.splitlines()) == 20_002
 
     def listed(rivals):
-        """Each rival is a process that only computes, at the same priority as ours."""
+        """Each rival is a process that spins at our priority, and ends if this one does."""
+        spin = ["sh", "-c", "while kill -0 $PPID; do :; done"]
         with contextlib.ExitStack() as stack:
             for _ in range(rivals):
-                rival = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+                rival = stack.enter_context(subprocess.Popen(spin))
                 stack.callback(rival.kill)
             return timed(daemon.cli, "ls")
 
