@@ -92,7 +92,7 @@ def client_socket_path() -> Path:
 
 
 def may_start_own_daemon() -> bool:
-    """Whether one may be started ahead of a build, which it may not beside the system's."""
+    """Whether autostart is on, and builds would not go to the system's daemon."""
     return autostart() and client_socket_path() != SYSTEM_SOCKET
 
 

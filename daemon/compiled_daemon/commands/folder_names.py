@@ -17,7 +17,8 @@ _ASSERT = re.compile(
 )
 # CUB includes these. One defines `source_location`, and the other uses it only on the host.
 _FOR_HOST_ERRORS = re.compile(rb'/cuda/std/(?:source_location|__exception/cuda_error\.h)"')
-_NAMES_IN_THEM = b"source_location", b"__format_cuda_error", b"__throw_cuda_error"
+# What those two headers define. Any other file that uses one of these may get its own path.
+_HOST_ERROR_NAMES = b"source_location", b"__format_cuda_error", b"__throw_cuda_error"
 
 
 async def can_read_its_folder(request: Request, trace: Trace, files: list[bytes]) -> bool:
@@ -34,13 +35,15 @@ async def can_read_its_folder(request: Request, trace: Trace, files: list[bytes]
 
 async def _asks_for_its_path(request: Request, texts: list[bytes]) -> bool:
     places = await _places_of(_BUILTINS, request, texts)
+    if places is None:
+        return True
     if not places:
-        return places is None
+        return False
     if not request.options.has("-cubin", "-ptx", "-fatbin"):
         return True
     if not all(map(_FOR_HOST_ERRORS.search, places)):
         return True
-    places = await _places_of(_NAMES_IN_THEM, request, texts)
+    places = await _places_of(_HOST_ERROR_NAMES, request, texts)
     return places is None or not all(map(_FOR_HOST_ERRORS.search, places))
 
 
